@@ -1,0 +1,1 @@
+"""Node embeddings from edge tables, on Spark and a parameter server."""

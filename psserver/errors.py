@@ -1,0 +1,29 @@
+"""The errors that psembed raises on purpose. Each message says what was wrong, where, and what to do."""
+
+
+class PsembedError(Exception):
+    """A failure with a known cause, which the command reports as one message and `exit_code`."""
+
+    exit_code = 1
+
+
+class InputError(PsembedError):
+    """The data, a setting or a request is wrong; trying again unchanged will fail again."""
+
+    exit_code = 2
+
+
+class DivergedError(PsembedError):
+    """Training left the range of useful values."""
+
+    exit_code = 3
+
+
+class TierError(PsembedError):
+    """A server or the coordinator stayed out of reach; trying again may succeed."""
+
+    exit_code = 4
+
+
+class PartitionLostError(TierError):
+    """Every copy of a partition is gone, so its store must be loaded again."""

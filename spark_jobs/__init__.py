@@ -1,0 +1,1 @@
+"""The stages that run in Spark, one module or folder each."""
