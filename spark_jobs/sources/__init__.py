@@ -1,0 +1,1 @@
+"""Readers that turn files, tables and queries into checked edges or walks."""
