@@ -20,7 +20,7 @@ class SourceSettings(BaseModel):
     delimiter: str | None = Field(
         None, min_length=1, description="Separator in text files: a character, tab or space (default: detected)."
     )
-    encoding: str = Field("UTF-8", description="Encoding of text files, such as windows-1252 or UTF-16.")
+    encoding: str = Field("UTF-8", description="Encoding of text files, such as ISO-8859-1 or UTF-16.")
     decimal_comma: bool = Field(False, description="Read weights written like 1.234,5.")
 
     src: str | None = Field(None, description="Column of source ids, by name or by position from 1.")

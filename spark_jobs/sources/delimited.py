@@ -1,0 +1,132 @@
+"""Reads delimited text: CSV, TSV, and the edge lists of SNAP and KONECT."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources.files import Listing
+from psembed.spark_jobs.sources.formats import extension
+from psembed.spark_jobs.sources.layout import DELIMITERS, PLAIN_COMMENT, SPACED_FIELD, SPACES, Layout, detect_layout
+from psembed.spark_jobs.sources.lines import read_lines
+from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.table import Field, Table, partition_fields
+
+_SAMPLE_ROWS = 200
+
+
+@dataclass
+class _Group:
+    """Files of one layout."""
+
+    name: str  # of the first
+    files: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    preamble: set[str] = field(default_factory=set)
+
+
+def read_delimited(
+    spark: SparkSession, listing: Listing, heads: Iterable[tuple[str, str, list[str]]], settings: SourceSettings
+) -> list[Table]:
+    """One table for each layout among the files, so that part files are matched by their own headers."""
+    groups: dict[Layout, _Group] = {}
+    for file, name, lines in heads:
+        if layout := detect_layout(file, name, lines, settings):
+            group = groups.setdefault(layout, _Group(name))
+            group.files.append(file)
+            group.rows += layout.rows[: _SAMPLE_ROWS - len(group.rows)]
+            group.preamble |= layout.preamble
+            if settings.format == "auto" and not layout.header:
+                _refuse_adjacency_lists(file, name, layout)
+    if len(groups) > 1 and any(layout.header is None for layout in groups):
+        first, second = list(groups.values())[:2]
+        raise InputError(
+            f"{listing.name}: {first.name} and {second.name} differ in header, delimiter or number of columns; "
+            "give every file a header, or pass them as separate inputs"
+        )
+    return [
+        _table(spark, listing, layout, group, listing.name if len(groups) == 1 else group.name, settings)
+        for layout, group in groups.items()
+    ]
+
+
+def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
+    """Add the strings `c0`, `c1`..., and `misfit`, which is not null where a line has another number of fields."""
+    text = F.col("line")
+    if delimiter == SPACES:
+        text, delimiter = F.array_join(F.regexp_extract_all(text, F.lit(SPACED_FIELD), 0), "\t"), "\t"
+    schema = ", ".join(f"{key} string" for key in (*(f"c{i}" for i in range(width)), "misfit"))
+    options = {
+        "sep": delimiter,
+        "escape": '"',
+        "ignoreLeadingWhiteSpace": "true",
+        "ignoreTrailingWhiteSpace": "true",
+        "columnNameOfCorruptRecord": "misfit",
+    }
+    # `inline` parses a line once, however many of its fields are used.
+    return lines.select("*", F.inline(F.array(F.from_csv(text, schema, options))))
+
+
+def _table(
+    spark: SparkSession, listing: Listing, layout: Layout, group: _Group, name: str, settings: SourceSettings
+) -> Table:
+    frame = split_lines(read_lines(spark, listing, group.files, settings.encoding), layout.delimiter, layout.width)
+    columns = layout.header or [str(position + 1) for position in range(layout.width)]
+    separator = DELIMITERS.get(layout.delimiter, repr(layout.delimiter))
+    table = Table(
+        name,
+        frame.withColumn("verdict", _verdict(layout, group.preamble)),
+        [Field(column, f"c{i}") for i, column in enumerate(columns)] + partition_fields(listing.partition_keys),
+        f"{'KONECT, ' if layout.konect else ''}{separator}-separated text {'with' if layout.header else 'without'} "
+        f"a header{f', {len(group.files):,} files' if len(group.files) > 1 else ''}",
+        text=True,
+        headers=len(group.files) if layout.header_line else 0,
+    )
+    if not layout.header:
+        table.unnamed = layout.width
+        table.sample = [row for row in group.rows if len(row) == layout.width]
+        table.spaced = layout.delimiter in (SPACES, "\t")
+        first = layout.rows[0]
+        words = all(len(cell) > 1 and not re.search(r"\d", cell) for cell in first)
+        table.doubtful_first_row = settings.header is None and words and len(first) == layout.width
+    if layout.konect:
+        table.roles = {role: position for role, position in (("weight", 2), ("time", 3)) if position < layout.width}
+        table.symmetric = layout.konect == "sym"
+        table.types = ("left", "right") if layout.konect == "bip" else None  # both sides are numbered from 1
+    return table
+
+
+def _verdict(layout: Layout, preamble: set[str]) -> Column:
+    line, misfit = F.col("line"), F.col("misfit").isNotNull()
+    mark = r"[ \t]" if layout.delimiter == SPACES else re.escape(layout.delimiter)
+    verdict = F.when(F.expr("not is_valid_utf8(line)"), "undecodable").when(
+        line.rlike(rf'^(?:[\s,;"]|{mark})*+$'), "blank"
+    )
+    if layout.header_line:
+        verdict = verdict.when(line == layout.header_line, "header")
+    if preamble:
+        verdict = verdict.when(line.isin(sorted(preamble)), "comment")
+    if layout.numeric_ids:
+        verdict = verdict.when(line.rlike(r"^\s*[#%]"), "comment")
+    else:
+        verdict = verdict.when(line.rlike(PLAIN_COMMENT), F.when(misfit, "comment").otherwise("comment_or_edge"))
+    padding = "" if layout.delimiter == SPACES else " *+"
+    cell = rf'(?:{padding}"[^"]*+(?:""[^"]*+)*+"{padding}|(?!{padding}")(?:(?!{mark}).)*+)'
+    well_quoted = line.rlike(rf"(?s)^{cell}(?:{mark}{cell})*+$")
+    return verdict.when(line.contains('"') & ~well_quoted, "broken_quotes").when(misfit, "wrong_field_count")
+
+
+def _refuse_adjacency_lists(file: str, name: str, layout: Layout) -> None:
+    rows = layout.rows
+    one_line_a_node = len({row[0] for row in rows}) == len(rows)
+    ragged = len(set(map(len, rows))) > 1 and max(map(len, rows)) > 2
+    whole_numbers = not any("." in cell for row in rows for cell in row[2:])
+    spaced = layout.delimiter in (SPACES, "\t") and not layout.konect
+    if extension(file) in ("adjlist", "adj") or (spaced and one_line_a_node and ragged and whole_numbers):
+        raise InputError(
+            f"{name} looks like adjacency lists, a node and its neighbours on each line; "
+            "pass --format adjacency if so, or --format csv if each line is one edge"
+        )

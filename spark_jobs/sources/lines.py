@@ -1,0 +1,45 @@
+"""Text files as lines: the first few on the driver, and all of them in Spark."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import StringType, StructField, StructType
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
+
+ENCODING_ADVICE = "save the text as UTF-8, or pass --encoding, such as ISO-8859-1 or UTF-16"
+_NO_DELIMITER = "\uffff"  # a code point that Unicode keeps out of text
+
+
+def head_lines(name: str, head: bytes, encoding: str) -> list[str]:
+    """The lines in a file's head. The last is cut short only if it is the only one."""
+    whole = len(head) < HEAD_BYTES
+    try:
+        b"x".decode(encoding, "ignore")  # refuses codecs that are not for text
+        text = codecs.getincrementaldecoder(encoding)().decode(head, final=whole)
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not a known encoding") from None
+    except UnicodeError:
+        raise InputError(f"{name} is not {encoding} text; {ENCODING_ADVICE}") from None
+    lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
+    if lines[0].count("\0") > 1:
+        raise InputError(f"{name} is not {encoding} text; {ENCODING_ADVICE}")
+    return lines if whole else lines[:-1] or lines
+
+
+def read_lines(spark: SparkSession, listing: Listing, files: Sequence[str], encoding: str) -> DataFrame:
+    """Columns `line`, `file`, and a string `p0`, `p1`... for each partition key."""
+    schema = StructType([StructField(name, StringType()) for name in ("_line", *listing.partition_keys)])
+    reader = listing.reader(spark).schema(schema)
+    if codecs.lookup(encoding).name == "utf-8":
+        frame = reader.text(listing.paths(files))
+    else:  # only the CSV reader takes an encoding
+        frame = reader.csv(listing.paths(files), sep=_NO_DELIMITER, quote="", encoding=encoding, multiLine=True)
+    keys = [f"p{position}" for position in range(len(listing.partition_keys))]
+    named = frame.select("*", "_metadata.file_name").toDF("line", *keys, "file")
+    # Files that were joined keep their byte-order marks. Bytes that are not UTF-8 must stay, to be refused.
+    return named.withColumn("line", F.expr("if(startswith(line, '\ufeff'), substr(line, 2), coalesce(line, ''))"))
