@@ -16,9 +16,13 @@ NOT_ROWS = ("blank", "comment", "header")
 LEFT_OUT = ("before_since", "from_until_on", "no_neighbours")
 BAD = {  # what such a row has, and what to do
     "undecodable": ("bytes that are not text in the encoding", ENCODING_ADVICE),
-    "broken_quotes": ("a broken quote", 'a quoted field ends on its own line, and a quote inside it is written ""'),
+    "open_quote": ("a quote left open", "a field cannot span lines, so close it or convert the table to Parquet"),
+    "broken_quotes": ("a broken quote", 'write a quote inside a quoted field as ""'),
     "wrong_field_count": ("too few or too many fields", ""),
-    "comment_or_edge": ("the form of both a comment and an edge", "quote an id that starts with # or %"),
+    "comment_or_edge": (
+        "the form of both a comment and an edge",
+        "start a comment with ##, and quote an id that starts with # or %",
+    ),
     "invalid_json": ("something other than one JSON object", ""),
     "punctuated_list": ("punctuation between ids", "name a separator other than spaces with --delimiter"),
     "outside_matrix": ("a row or column outside the matrix", ""),
@@ -34,6 +38,8 @@ BAD = {  # what such a row has, and what to do
     "extreme_weight": (f"a weight that is infinite or outside {MIN_WEIGHT:g} to {MAX_WEIGHT:g}", ""),
     "untyped_node": ("a node without a type", ""),
 }
+# These cast doubt on other rows too, such as the rest of a quoted field, so dropping them mends nothing.
+NEVER_DROPPED = ("undecodable", "open_quote")
 _SAMPLES = 3
 _SAMPLE_CHARACTERS = 100
 
@@ -56,7 +62,7 @@ def measure(rows: DataFrame, measures: Mapping[str, Column]) -> dict[str, Any]:
 def count_verdicts(rows: DataFrame, measures: Mapping[str, Column]) -> tuple[Counter[str], dict[str, Any]]:
     """The number of rows with each verdict (`kept` for none), and the values of further aggregates."""
     verdicts = ("kept", *NOT_ROWS, *LEFT_OUT, *BAD)
-    counts = ", ".join(f"count_if(coalesce(verdict, 'kept') = '{verdict}')" for verdict in verdicts)
+    counts = ", ".join(["count_if(verdict is null)", *(f"count_if(verdict = '{verdict}')" for verdict in verdicts[1:])])
     values = measure(rows, {"counts": F.expr(f"concat_ws(' ', {counts})"), **measures})
     return +Counter(dict(zip(verdicts, map(int, values["counts"].split()), strict=True))), values
 

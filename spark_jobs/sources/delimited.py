@@ -8,12 +8,13 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.psserver.errors import InputError
-from psembed.spark_jobs.sources.files import Listing
+from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 from psembed.spark_jobs.sources.formats import extension
 from psembed.spark_jobs.sources.layout import DELIMITERS, PLAIN_COMMENT, SPACED_FIELD, SPACES, Layout, detect_layout
-from psembed.spark_jobs.sources.lines import read_lines
+from psembed.spark_jobs.sources.lines import Head, read_lines
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table, partition_fields
+from psembed.spark_jobs.sources.values import MAX_ID_BYTES
 
 _SAMPLE_ROWS = 200
 
@@ -29,23 +30,28 @@ class _Group:
 
 
 def read_delimited(
-    spark: SparkSession, listing: Listing, heads: Iterable[tuple[str, str, list[str]]], settings: SourceSettings
+    spark: SparkSession, listing: Listing, heads: Iterable[Head], settings: SourceSettings
 ) -> list[Table]:
     """One table for each layout among the files, so that part files are matched by their own headers."""
     groups: dict[Layout, _Group] = {}
-    for file, name, lines in heads:
-        if layout := detect_layout(file, name, lines, settings):
-            group = groups.setdefault(layout, _Group(name))
-            group.files.append(file)
+    for head in heads:
+        if layout := detect_layout(head.file, head.name, head.lines, settings):
+            group = groups.setdefault(layout, _Group(head.name))
+            group.files.append(head.file)
             group.rows += layout.rows[: _SAMPLE_ROWS - len(group.rows)]
             group.preamble |= layout.preamble
             if settings.format == "auto" and not layout.header:
-                _refuse_adjacency_lists(file, name, layout)
+                _refuse_adjacency_lists(head.file, head.name, layout)
+        elif not head.whole:
+            raise InputError(
+                f"{head.name}: no row ends within the first {HEAD_BYTES:,} bytes, and an id has at most "
+                f"{MAX_ID_BYTES:,}; for adjacency lists pass --format adjacency"
+            )
     if len(groups) > 1 and any(layout.header is None for layout in groups):
         first, second = list(groups.values())[:2]
         raise InputError(
             f"{listing.name}: {first.name} and {second.name} differ in header, delimiter or number of columns; "
-            "give every file a header, or pass them as separate inputs"
+            "give every file a header, or make them alike"
         )
     return [
         _table(spark, listing, layout, group, listing.name if len(groups) == 1 else group.name, settings)
@@ -83,11 +89,11 @@ def _table(
         f"{'KONECT, ' if layout.konect else ''}{separator}-separated text {'with' if layout.header else 'without'} "
         f"a header{f', {len(group.files):,} files' if len(group.files) > 1 else ''}",
         text=True,
+        sample=[row for row in group.rows if len(row) == layout.width],
         headers=len(group.files) if layout.header_line else 0,
     )
     if not layout.header:
         table.unnamed = layout.width
-        table.sample = [row for row in group.rows if len(row) == layout.width]
         table.spaced = layout.delimiter in (SPACES, "\t")
         first = layout.rows[0]
         words = all(len(cell) > 1 and not re.search(r"\d", cell) for cell in first)
@@ -109,14 +115,16 @@ def _verdict(layout: Layout, preamble: set[str]) -> Column:
         verdict = verdict.when(line == layout.header_line, "header")
     if preamble:
         verdict = verdict.when(line.isin(sorted(preamble)), "comment")
-    if layout.numeric_ids:
-        verdict = verdict.when(line.rlike(r"^\s*[#%]"), "comment")
-    else:
-        verdict = verdict.when(line.rlike(PLAIN_COMMENT), F.when(misfit, "comment").otherwise("comment_or_edge"))
+    # Among numbers, `#N/A` is no id, and `# 1 2` and `#1 2` are edges that someone commented out.
+    marked, surely = (r"^\s*[#%]", r"^\s*[#%][\s#%\d]") if layout.numeric_ids else (PLAIN_COMMENT, r"^\s*(##|%%)")
+    comment = F.when(misfit | line.rlike(surely), "comment").otherwise("comment_or_edge")
+    verdict = verdict.when(line.rlike(marked), comment)
     padding = "" if layout.delimiter == SPACES else " *+"
     cell = rf'(?:{padding}"[^"]*+(?:""[^"]*+)*+"{padding}|(?!{padding}")(?:(?!{mark}).)*+)'
     well_quoted = line.rlike(rf"(?s)^{cell}(?:{mark}{cell})*+$")
-    return verdict.when(line.contains('"') & ~well_quoted, "broken_quotes").when(misfit, "wrong_field_count")
+    left_open = line.rlike(rf'(?s)^(?:{cell}{mark})*+{padding}"[^"]*+(?:""[^"]*+)*+$')
+    broken = F.when(left_open, "open_quote").otherwise("broken_quotes")
+    return verdict.when(line.contains('"') & ~well_quoted, broken).when(misfit, "wrong_field_count")
 
 
 def _refuse_adjacency_lists(file: str, name: str, layout: Layout) -> None:

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 
 from psembed.psserver.errors import InputError
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.accounting import BAD, NOT_ROWS, count_verdicts, measure, refusal
+from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, NOT_ROWS, count_verdicts, measure, refusal
 from psembed.spark_jobs.sources.columns import Roles, choose_roles, column_list
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
@@ -22,7 +22,7 @@ from psembed.spark_jobs.sources.sequences import link_events
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Table
 from psembed.spark_jobs.sources.times import Period, decayed_weight, show_time
-from psembed.spark_jobs.sources.values import check_id_type, common_id_type
+from psembed.spark_jobs.sources.values import check_id_spelling, check_id_type, common_id_type
 
 _EDGE_COLUMNS = ("src", "dst", "weight", "time", "src_type", "dst_type")
 _ROWS_TO_DOUBT_A_HEADER = 10  # among fewer rows, an edge that touches no other is nothing strange
@@ -106,9 +106,13 @@ def read_edges(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings:
 
 def _check_roles(tables: list[Table], roles: list[Roles], settings: SourceSettings, period: Period) -> None:
     needs_time = period.bounds or period.half_life or settings.sequences
+    sources = {role.src.name for role in roles}
     for table, role in zip(tables, roles, strict=True):
         check_id_type(table.name, role.src.name, role.src.type)
         check_id_type(table.name, role.dst.name, role.dst.type)
+        ends = [table.fields.index(role.src), table.fields.index(role.dst)]
+        if table.sample and max(ends) < len(table.sample[0]) and not (settings.src_type or settings.sequences):
+            check_id_spelling(table.name, *([row[end] for row in table.sample] for end in ends))
         if needs_time and not role.time:
             raise InputError(
                 f"{table.name}: --since, --until, --half-life and --sequences need a time column; "
@@ -120,6 +124,11 @@ def _check_roles(tables: list[Table], roles: list[Roles], settings: SourceSettin
                     f"only one of {tables[0].name} and {table.name} has a {part} column; "
                     f"add it to the other, or pass --{part} none"
                 )
+        if not table.unnamed and role.src.name != role.dst.name and role.dst.name in sources:
+            raise InputError(
+                f"{role.dst.name!r} would be the destination in {table.name} and the source in another file; "
+                "give --src and --dst the names of the columns"
+            )
         if table.symmetric != tables[0].symmetric:
             raise InputError(f"only one of {tables[0].name} and {table.name} is symmetric, so they are not one graph")
 
@@ -177,8 +186,8 @@ def _account(
     edges.dropped, edges.rows_kept = dict(+dropped), counts["kept"]
     edges.rows_read = edges.rows_kept + sum(edges.dropped.values())
 
-    if counts["undecodable"]:
-        raise refusal(edges.name, judged, Counter(undecodable=counts["undecodable"]), droppable=False)
+    if fatal := +Counter({verdict: counts[verdict] for verdict in NEVER_DROPPED}):
+        raise refusal(edges.name, judged, fatal, droppable=False)
     if any(counts[verdict] for verdict in BAD) and (settings.bad_rows == "refuse" or not edges.rows_kept):
         raise refusal(edges.name, judged, counts, droppable=edges.rows_kept > 0 or settings.bad_rows == "refuse")
     if not edges.rows_read:

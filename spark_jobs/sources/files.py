@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from psembed.spark_jobs.sources.failures import explained
 
 HEAD_BYTES = 1 << 16
 _HEADS_AT_ONCE = 16
+_MANY_PATHS = 8
 _GLOB_CHARACTER = re.compile(r"[\\*?\[\]{}]")
 # These tables keep superseded rows in their data files, so only their own readers give the right rows.
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
@@ -60,7 +61,34 @@ class Storage:
         self._path = getattr(jvm, "org.apache.hadoop.fs.Path")
         self._open = getattr(jvm, "org.apache.spark.sql.execution.datasources.CodecStreams").createInputStream
 
-    def list(self, argument: str) -> Listing:
+    def list_all(self, arguments: Sequence[str]) -> list[Listing]:
+        """List each argument, except that what a shell made of one glob is put together again.
+
+        That keeps the column of `dt=...` folders, and spares Spark a plan for each of many part files.
+        """
+        siblings: dict[tuple[str, str], list[str]] = {}
+        for argument in arguments:
+            name = short_name(argument)
+            kind = name.partition("=")[0] + "=" if "=" in name else name.partition(".")[2]
+            siblings.setdefault((argument.rstrip("/").removesuffix(name), kind), []).append(argument)
+        listings = []
+        for (folder, kind), group in siblings.items():
+            together = len(group) > (1 if kind.endswith("=") else _MANY_PATHS) and self._list_together(folder, group)
+            listings += [together] if together else [self.list_one(argument) for argument in group]
+        return listings
+
+    def _list_together(self, folder: str, group: list[str]) -> Listing | None:
+        """None unless one glob matches exactly these paths."""
+        names = [short_name(argument) for argument in group]
+        if _GLOB_CHARACTER.search("".join(group)) or re.search("[,:]", "".join(names)):
+            return None
+        listing = self.list_one(f"{folder}{{{','.join(names)}}}")
+        found = {file[len(listing.base) + 1 :].partition("/")[0] for file in listing.files}
+        if sorted(found) != sorted(names):
+            return None
+        return replace(listing, name=f"{names[0]} and {len(names) - 1} more")
+
+    def list_one(self, argument: str) -> Listing:
         """List a file, a folder with all below it, or a glob."""
         if not argument:
             raise InputError("the path of an input is empty")
@@ -77,7 +105,9 @@ class Storage:
             found = self.spark.read.load(pattern, "binaryFile", recursiveFileLookup="true").inputFiles()
             files = sorted(self._plain(uri) for uri in found)
             for log, kind in _TABLE_LOGS.items():
-                if files != [base] and system.exists(self._path(f"{base}/{log}")):
+                if files != [base] and any(
+                    system.globStatus(self._path(f"{at}/{log}")) for at in {literal(base), pattern}
+                ):
                     raise InputError(f"{argument} is a {kind} table, not plain files; read it with --table or --sql")
         if not files:
             raise InputError(f"{argument} is empty, or holds only names that Spark skips: those starting with _ or .")

@@ -35,7 +35,7 @@ _FOREIGN = [
     ("a JSON array", "write one object a line (JSON Lines)", "", rb"\s*\[\s*[\[{]"),
 ]
 _BY_START: list[tuple[Format, bytes]] = [
-    ("parquet", rb"PAR1[\x00-\x1f]"),
+    ("parquet", rb"PAR1\x15"),
     ("orc", rb"ORC[\x00-\x08\x0b\x0e-\x1f\x80-\xff]"),
     ("mtx", rb"%%?(?i:MatrixMarket)"),
     ("jsonl", rb'\s*\{\s*"'),

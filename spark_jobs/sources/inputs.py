@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.psserver.errors import InputError
@@ -12,7 +13,7 @@ from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.files import Listing, Storage
 from psembed.spark_jobs.sources.formats import detect_format
 from psembed.spark_jobs.sources.json_lines import first_object, read_json_lines
-from psembed.spark_jobs.sources.lines import head_lines, read_lines
+from psembed.spark_jobs.sources.lines import Head, decode_head, read_lines
 from psembed.spark_jobs.sources.matrix_market import read_matrix_market
 from psembed.spark_jobs.sources.settings import Format, SourceSettings
 from psembed.spark_jobs.sources.table import Table, from_frame
@@ -39,7 +40,7 @@ def open_inputs(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings
 
 
 def list_inputs(storage: Storage, paths: Sequence[str]) -> list[Listing]:
-    listings = [storage.list(str(path)) for path in ([paths] if isinstance(paths, str) else paths)]
+    listings = storage.list_all([paths] if isinstance(paths, str) else [str(path) for path in paths])
     seen: set[str] = set()
     for listing in listings:
         if twice := seen.intersection(listing.files):
@@ -48,10 +49,8 @@ def list_inputs(storage: Storage, paths: Sequence[str]) -> list[Listing]:
     return listings
 
 
-def identify(
-    storage: Storage, listing: Listing, format: Format, encoding: str
-) -> tuple[Format, Iterator[tuple[str, str, list[str]]]]:
-    """The format of the files and, if it is text, the path, short name and first lines of each that is not blank."""
+def identify(storage: Storage, listing: Listing, format: Format, encoding: str) -> tuple[Format, Iterator[Head]]:
+    """The format of the files and, if it is text, the head of each that is not blank."""
 
     def name(file: str) -> str:
         return listing.name if file == listing.base else file[len(listing.base) + 1 :]
@@ -62,17 +61,17 @@ def identify(
         raise InputError(f"{listing.name} is empty")
     found = detect_format(first[0], name(first[0]), first[1]) if format == "auto" else format
 
-    def texts() -> Iterator[tuple[str, str, list[str]]]:
+    def texts() -> Iterator[Head]:
         blank = True
         for file, head in chain([first], heads):
             if format == "auto" and detect_format(file, name(file), head) != found:
                 raise InputError(
                     f"{listing.name}: {name(first[0])} and {name(file)} differ in format; pass them as separate inputs"
                 )
-            lines = head_lines(name(file), head, encoding)
-            if any(line.strip() for line in lines):
+            text = decode_head(file, name(file), head, encoding)
+            if not text.whole or any(line.strip() for line in text.lines):
                 blank = False
-                yield file, name(file), lines
+                yield text
         if blank:
             raise InputError(f"{listing.name} is empty")
 
@@ -81,7 +80,17 @@ def identify(
 
 def read_columnar(spark: SparkSession, listing: Listing, format: Format) -> DataFrame:
     with explained(f"{listing.name} ({COLUMNAR[format]})", any_failure=True):
-        return listing.reader(spark).load(listing.pattern, format, mergeSchema="true")
+        try:
+            return listing.reader(spark).load(listing.pattern, format, mergeSchema="true")
+        except AnalysisException as error:
+            if "TIMESTAMP(NANOS" not in str(error):
+                raise
+        # pandas writes nanoseconds. Spark reads them as integers, but infers that only under this setting,
+        # which is made in a copy of the caller's session.
+        copy = SparkSession(spark.sparkContext, spark._jsparkSession.cloneSession())
+        copy.conf.set("spark.sql.legacy.parquet.nanosAsLong", "true")
+        schema = listing.reader(copy).load(listing.pattern, format, mergeSchema="true").schema
+        return listing.reader(spark).load(listing.pattern, format, schema)
 
 
 def open_files(storage: Storage, listing: Listing, settings: SourceSettings) -> list[Table]:
@@ -97,11 +106,11 @@ def open_files(storage: Storage, listing: Listing, settings: SourceSettings) -> 
             return tables
         if format == "mtx":
             return [
-                read_matrix_market(name, head, read_lines(spark, listing, [file], settings.encoding))
-                for file, name, head in heads
+                read_matrix_market(head.name, head.lines, read_lines(spark, listing, [head.file], settings.encoding))
+                for head in heads
             ]
-        _, name, head = next(heads)
+        head = next(heads)
         lines = read_lines(spark, listing, listing.files, settings.encoding)
         if format == "adjacency":
             return [read_adjacency(listing.name, lines, settings.delimiter)]
-        return [read_json_lines(listing.name, first_object(name, head), lines, listing.partition_keys)]
+        return [read_json_lines(listing.name, first_object(head), lines, listing.partition_keys)]

@@ -7,20 +7,23 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources.lines import Head
 from psembed.spark_jobs.sources.table import Field, Table, partition_fields
 
 MAX_KEYS = 1000
 
 
-def first_object(name: str, head: list[str]) -> dict[str, object]:
+def first_object(head: Head) -> dict[str, object]:
     """The first record of a file, which shows that it is JSON Lines at all."""
-    line = next(line for line in head if line.strip())
+    line = next((line for line in head.lines if line.strip()), "{}")  # it may be longer than the head
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict):
-        raise InputError(f"{name} is not JSON Lines, which has one whole object a line; it starts with {line[:60]!r}")
+        raise InputError(
+            f"{head.name} is not JSON Lines, which has one whole object a line; it starts with {line[:60]!r}"
+        )
     return record
 
 

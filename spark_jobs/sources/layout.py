@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from psembed.psserver.errors import InputError
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.files import HEAD_BYTES
 from psembed.spark_jobs.sources.formats import extension
 from psembed.spark_jobs.sources.settings import SourceSettings
-from psembed.spark_jobs.sources.values import MAX_ID_BYTES, NUMBER
+from psembed.spark_jobs.sources.values import NUMBER
 
 SPACES = " "  # as a delimiter: any run of spaces and tabs
 DELIMITERS = {"\t": "tab", "::": "::", ";": "semicolon", "|": "pipe", ",": "comma", SPACES: "space"}
@@ -35,8 +34,9 @@ class Layout:
 
     @property
     def numeric_ids(self) -> bool:
-        """Whether rows start with a number, so that any line starting with # or % is a comment."""
-        return bool(self.rows) and all(row[0].isdigit() for row in self.rows)
+        """Whether rows start with a number, so that no id starts with # or %."""
+        unmarked = [row for row in self.rows if not _is_marked(row[0])]
+        return len(unmarked) >= len(self.rows) / 2 > 0 and all(row[0].isdigit() for row in unmarked)
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -64,11 +64,6 @@ def detect_layout(file: str, name: str, lines: list[str], settings: SourceSettin
         preamble.append(lines.pop(0))
     if not lines:
         return None
-    if len(lines[0].encode()) > HEAD_BYTES - 8:
-        raise InputError(
-            f"{name}: the first line is over {HEAD_BYTES - 8:,} bytes long, and an id has at most {MAX_ID_BYTES:,}; "
-            "for adjacency lists pass --format adjacency"
-        )
     unmarked = [line for line in lines if not _is_marked(line)][:_SAMPLE_LINES] or lines[:_SAMPLE_LINES]
     delimiter = delimiter or _detect_delimiter(file, name, unmarked)
     body = [split(line, delimiter) for line in unmarked]
@@ -77,7 +72,8 @@ def detect_layout(file: str, name: str, lines: list[str], settings: SourceSettin
     while len(lines) > 1 and _is_marked(lines[0]):
         cells = split(lines[0], delimiter)
         named = len(cells) == width and (settings.header or names.has_ends(cells))
-        if named or (len(cells) == width and not numeric and not names.has_ends(body[0])):
+        may_be_edge = len(cells) == width and not names.has_ends(body[0])
+        if named or (may_be_edge and (not numeric or is_value(cells[-1]))):
             break
         preamble.append(lines.pop(0))
 

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -15,8 +16,17 @@ ENCODING_ADVICE = "save the text as UTF-8, or pass --encoding, such as ISO-8859-
 _NO_DELIMITER = "\uffff"  # a code point that Unicode keeps out of text
 
 
-def head_lines(name: str, head: bytes, encoding: str) -> list[str]:
-    """The lines in a file's head. The last is cut short only if it is the only one."""
+@dataclass(frozen=True)
+class Head:
+    """The start of a text file."""
+
+    file: str
+    name: str  # for messages
+    lines: list[str]  # only those that end within the head
+    whole: bool  # whether that is all of the file
+
+
+def decode_head(file: str, name: str, head: bytes, encoding: str) -> Head:
     whole = len(head) < HEAD_BYTES
     try:
         b"x".decode(encoding, "ignore")  # refuses codecs that are not for text
@@ -28,7 +38,7 @@ def head_lines(name: str, head: bytes, encoding: str) -> list[str]:
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     if lines[0].count("\0") > 1:
         raise InputError(f"{name} is not {encoding} text; {ENCODING_ADVICE}")
-    return lines if whole else lines[:-1] or lines
+    return Head(file, name, lines if whole else lines[:-1], whole)
 
 
 def read_lines(spark: SparkSession, listing: Listing, files: Sequence[str], encoding: str) -> DataFrame:

@@ -15,10 +15,11 @@ _BANNER = r"%%?matrixmarket\s+matrix\s+coordinate\s+(real|double|integer|pattern
 
 def read_matrix_market(name: str, head: list[str], lines: DataFrame) -> Table:
     """The entries of one file. Rows and columns of a matrix that is not square are nodes of two types."""
-    banner = re.fullmatch(_BANNER, head[0].lower())
+    first = head[0] if head else ""
+    banner = re.fullmatch(_BANNER, first.lower())
     if not banner:
         raise InputError(
-            f"{name} starts with {head[0][:80]!r}; a Matrix Market graph starts with %%MatrixMarket matrix coordinate, "
+            f"{name} starts with {first[:80]!r}; a Matrix Market graph starts with %%MatrixMarket matrix coordinate, "
             "then real, integer or pattern, then general or symmetric"
         )
     place, size_line = next(((i, line) for i, line in enumerate(head) if line.strip()[:1] not in ("", "%")), (0, ""))

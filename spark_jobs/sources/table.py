@@ -28,7 +28,7 @@ class Table:
     description: str
     text: bool = False
     unnamed: int = 0  # how many of the first fields have only a position
-    sample: list[list[str]] = field(default_factory=list)  # the first rows of a file without a header
+    sample: list[list[str]] = field(default_factory=list)  # the first rows of delimited text
     spaced: bool = False  # whether spaces or tabs separate them, as in adjacency lists
     roles: dict[str, int] | None = None  # positions of weight and time, where the format fixes them
     types: tuple[str, str] | None = None  # of sources and destinations, where the format tells them apart

@@ -132,13 +132,13 @@ def _seconds(timestamp: Column) -> Column:
 def _iso(text: Column) -> Column:
     """Spark's cast alone would use the session's zone, and take `10:00` for today."""
     dashed = F.regexp_replace(text, _YEAR_FIRST, "$1-$2-$3")
+    padded = F.regexp_replace(dashed, r"([T ]\d\d?:\d\d)(?![\d:])", "$1:00")
     ending = (
         F.when(text.rlike(_YEAR_FIRST + "$"), " 00:00:00Z")
-        .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d$"), ":00Z")
-        .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d:[\d.]+$"), "Z")
-        .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d:[\d.]+ ?(Z|UTC|GMT|[-+][\d:]+)$"), "")
+        .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d(:[\d.]+)?$"), "Z")
+        .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d(:[\d.]+)? ?(Z|UTC|GMT|[-+][\d:]+)$"), "")
     )
-    return _seconds(F.concat(dashed, ending).try_cast("timestamp_ltz"))
+    return _seconds(F.concat(padded, ending).try_cast("timestamp_ltz"))
 
 
 def _instant(flag: str, text: str, unit: float | None) -> float:

@@ -1,5 +1,6 @@
 """What counts as an id and as a weight."""
 
+import re
 from collections.abc import Iterable
 
 from pyspark.sql import Column
@@ -24,6 +25,18 @@ def check_id_type(table: str, column: str, kind: T.DataType) -> None:
             f"{table}: column {column!r} holds {kind.simpleString()} values, and ids are strings or integers; "
             "cast it, for example in --sql"
         )
+
+
+def check_id_spelling(table: str, sources: list[str], destinations: list[str]) -> None:
+    """Refuse `7` in one column beside `7.0` in the other, as pandas writes a column that once held a null."""
+    for plain, floats in ((sources, destinations), (destinations, sources)):
+        floats = [cell for cell in floats if cell]
+        spelt_as_floats = floats and all(re.fullmatch(r"\d+\.0+|\d(\.\d+)?[eE]\+\d+", cell) for cell in floats)
+        if spelt_as_floats and any(plain) and all(cell.isdigit() for cell in plain if cell):
+            raise InputError(
+                f"{table}: ids are written like {max(plain)} in one column and like {floats[0]} in the other, so "
+                "they would never match; write both as integers, or pass --src-type and --dst-type if they differ"
+            )
 
 
 def common_id_type(kinds: Iterable[T.DataType]) -> T.DataType:

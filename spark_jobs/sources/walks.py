@@ -62,13 +62,13 @@ def _open(storage: Storage, listing: Listing) -> DataFrame:
         frame = listing.reader(spark).json(listing.pattern, columnNameOfCorruptRecord="not JSON")
         return _walk_columns(from_frame(listing.name, frame, format))
     try:
-        _, name, head = next(heads)
+        head = next(heads)
     except InputError as error:  # walks have no --encoding to point to
         raise InputError(str(error).replace(ENCODING_ADVICE, "save the walks as UTF-8")) from None
-    lines = [line.strip() for line in head if line.strip()]
-    if format == "mtx" or all(re.fullmatch(r"[^\s,;]+([,;] ?[^\s,;]+)+", line) for line in lines):
+    lines = [line.strip() for line in head.lines if line.strip()]
+    if lines and (format == "mtx" or all(re.fullmatch(r"[^\s,;]+([,;] ?[^\s,;]+)+", line) for line in lines)):
         raise InputError(
-            f"{name} starts with {lines[0][:60]!r}; walks in text have one walk a line, with spaces between the ids"
+            f"{head.name} starts with {lines[0][:60]!r}; text holds one walk a line, with spaces between the ids"
         )
     ids = F.regexp_extract_all("line", F.lit(r"[^ \t]+"), 0)
     # A pattern would mend bytes that are not text, and hide them from the check.

@@ -1,0 +1,114 @@
+import pytest
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources.formats import detect_format
+from psembed.spark_jobs.sources.layout import detect_layout
+from psembed.spark_jobs.sources.settings import SourceSettings
+
+
+def layout(text, **settings):
+    return detect_layout("edges.txt", "edges.txt", text.split("\n"), SourceSettings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("text", "delimiter", "first"),
+    [
+        ("1 2", " ", ["1", "2"]),
+        ("a,b", ",", ["a", "b"]),
+        ("a,b,0.5", ",", ["a", "b", "0.5"]),
+        ("  1   2\n 2   3", " ", ["1", "2"]),
+        ("1\t2\n2 3", " ", ["1", "2"]),
+        ("1, 2\n2, 3", ",", ["1", "2"]),
+        ("a;b;1,5\nb;c;2,5", ";", ["a", "b", "1,5"]),
+        ("1::20::5\n2::20::4", "::", ["1", "20", "5"]),
+        ("a|b\nb|c", "|", ["a", "b"]),
+        ("Doe, J.\tNew York\nRoe, R.\tParis", "\t", ["Doe, J.", "New York"]),
+        ('New York,Paris\n北京,São Paulo\n"Doe, J.",x', ",", ["New York", "Paris"]),
+        ('"New York" Paris\nParis Rome', " ", ["New York", "Paris"]),
+        ("nan,NA\nnull,sku-1", ",", ["nan", "NA"]),
+        ("node1,node2\nnode2,node3", ",", ["node1", "node2"]),
+        ("n1,n2\nn3,n4", ",", ["n1", "n2"]),
+        ("u1,i2\nu3,i4", ",", ["u1", "i2"]),
+        ("#spark,#python\n#python,#rust", ",", ["#spark", "#python"]),
+        ("a,b,oops\nb,c,1", ",", ["a", "b", "oops"]),
+        ("a,b,NaN\nc,d,1", ",", ["a", "b", "NaN"]),
+        ("#Directed graph of things\n#Left Right\n1 2", " ", ["1", "2"]),
+    ],
+)
+def test_the_first_edge_is_never_lost_as_a_header(text, delimiter, first):
+    found = layout(text)
+    assert (found.delimiter, found.header, found.rows[0]) == (delimiter, None, first)
+
+
+@pytest.mark.parametrize(
+    ("text", "header"),
+    [
+        ("Source,Target,Type,Id,Weight\na,b,Directed,0,1", ("Source", "Target", "Type", "Id", "Weight")),
+        ("FROM TO\na b", ("FROM", "TO")),
+        ("userId;movieId\n1;2", ("userId", "movieId")),
+        ("id_1,id_2\n0,1", ("id_1", "id_2")),
+        ("protein1 protein2\n9606.E1 9606.E2", ("protein1", "protein2")),
+        ("#target\tsource\n1\t2", ("target", "source")),
+        ("# Nodes: 2\n# ToNodeId\tFromNodeId\n1\t2", ("ToNodeId", "FromNodeId")),
+        ("sep=;\nsrc;dst\na,1;b,2", ("src", "dst")),
+    ],
+)
+def test_usual_headers_are_found(text, header):
+    assert layout(text).header == header
+
+
+@pytest.mark.parametrize(
+    ("text", "flag"),
+    [
+        ("caller,callee\n1,2", "--no-header"),
+        ("caller,callee\nu1,u2", "--no-header"),
+        ("left,right,km\nOslo,Rome,2000", "--no-header"),
+        ("person_name,other\nann,bob", "--no-header"),
+        ("node1,node2\nann,bob", "--no-header"),
+        ("Monthly report,\nsrc,dst\na,b", "lines above"),
+        ("a;1,b;2\nb;2,c;3", "--delimiter"),
+        ("a b 1,5\nb c 2,5", "--delimiter"),
+        ("1 2\t0.5\n2 3\t0.5", "--delimiter"),
+        ("1\t2,3,4\n2\t1", "--format adjacency"),
+        ("a:b\nb:c", "--delimiter"),
+        ("1 2 {'weight': 3}\n2 3 {}", "write_weighted_edgelist"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_what_settles_it(text, flag):
+    with pytest.raises(InputError, match=flag):
+        layout(text)
+
+
+def test_flags_settle_the_layout():
+    assert layout("caller,callee\n1,2", header=True).header == ("caller", "callee")
+    assert layout("caller,callee\n1,2", src="caller").header == ("caller", "callee")
+    assert layout("from,to\nto,be", header=False).rows == [["from", "to"], ["to", "be"]]
+    assert layout("a b 1,5", delimiter="space").rows == [["a", "b", "1,5"]]
+    assert layout("1 2\t3", delimiter=r"\t").rows == [["1 2", "3"]]
+
+
+@pytest.mark.parametrize(
+    ("file", "head", "what"),
+    [
+        ("g.txt", b'<?xml version="1.0"?>\n<graphml xmlns="x">', "GraphML"),
+        ("g.GRAPHML.gz", b"", "GraphML"),
+        ("g.xml.txt", b'<?xml version="1.0"?>\n<gexf>', "GEXF"),
+        ("g.xlsx", b"PK\x03\x04", "xlsx"),
+        ("g.csv", b"PK\x03\x04..xl/workbook.xml", "xlsx"),
+        ("g.csv", b"PK\x03\x04", "zip"),
+        ("g.csv", b"\x1f\x8b\x08", "gzip"),
+        ("g.csv", b"<!DOCTYPE html><html>", "HTML"),
+        ("g.txt", b"graph [\n  node [", "GML"),
+        ("g.txt", b"digraph G {\n a -> b", "DOT"),
+        ("g.net", b"*Vertices 3\n", "Pajek"),
+        ("g.json", b'[\n {"src": 1}', "JSON array"),
+    ],
+)
+def test_other_formats_are_refused_by_name(file, head, what):
+    with pytest.raises(InputError, match=what):
+        detect_format(file, file, head)
+
+
+@pytest.mark.parametrize("head", [b"ORC1\tORC2\n", b"PAR1,PAR2\n", b"PAR1\tF2\n", b"graph,tree\n", b"<a> <b>\n"])
+def test_ids_that_resemble_a_signature_are_text(head):
+    assert detect_format("genes", "genes", head) == "csv"
