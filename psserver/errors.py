@@ -27,3 +27,12 @@ class TierError(PsembedError):
 
 class PartitionLostError(TierError):
     """Every copy of a partition is gone, so its store must be loaded again."""
+
+
+class TryAgainError(TierError):
+    """The partition moved, or its server is busy or silent: fetch the map and repeat the call."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)

@@ -1,0 +1,1 @@
+"""What drivers and Spark tasks use to talk to a tier."""

@@ -1,0 +1,122 @@
+"""Loading a graph onto a tier, and asking it for walkers' next steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psembed.psserver.arrays import blocks, pack
+from psembed.psserver.client.tier import Layout, Tier
+from psembed.psserver.kernels.adjacency import group_by_partition
+from psembed.psserver.wire import graph_pb2 as pb
+
+_WIRE_TYPES = {
+    "nodes": np.int32,
+    "walkers": np.uint16,
+    "previous": np.int32,
+    "draws": np.uint32,
+    "sources": np.int32,
+    "targets": np.int32,
+}
+
+
+class Answers(NamedTuple):
+    """As in graph.proto, in the order of the questions."""
+
+    nodes: np.ndarray
+    unsure: np.ndarray
+    exists: np.ndarray
+
+
+class GraphClient:
+    def __init__(self, tier: Tier, store: str) -> None:
+        self._tier, self._store = tier, store
+        spec = tier.layout(store).store.spec
+        self.nodes, self.weighted, self._partitions = spec.graph.nodes, spec.graph.weighted, spec.partitions
+
+    def push_degrees(self, nodes: np.ndarray, degrees: np.ndarray, sinks: np.ndarray) -> None:
+        for block in blocks(len(nodes), 9):
+            requests = {
+                index: partial(
+                    pb.Degrees,
+                    nodes=pack(nodes[block][own], np.int32),
+                    degrees=pack(degrees[block][own], np.int32),
+                    sinks=pack(sinks[block][own], np.uint8),
+                )
+                for index, own in self._split(nodes[block])
+            }
+            self._on_every_copy("PushDegrees", requests)
+
+    def push_entries(self, nodes: np.ndarray, places: np.ndarray, neighbours: np.ndarray, weights: np.ndarray) -> None:
+        """Put each neighbour at its place in its node's list. An unweighted graph ignores `weights`."""
+        for block in blocks(len(nodes), 12):
+            requests = {}
+            for index, own in self._split(nodes[block]):
+                node, place = nodes[block][own], places[block][own]
+                runs = np.flatnonzero(np.r_[True, (node[1:] != node[:-1]) | (place[1:] != place[:-1] + 1)])
+                requests[index] = partial(
+                    pb.Entries,
+                    nodes=pack(node[runs], np.int32),
+                    starts=pack(place[runs], np.int32),
+                    counts=pack(np.diff(runs, append=len(own)), np.int32),
+                    neighbours=pack(neighbours[block][own], np.int32),
+                    weights=pack(weights[block][own], np.float64) if self.weighted else b"",
+                )
+            self._on_every_copy("PushEntries", requests)
+
+    def seal(self) -> tuple[int, int]:
+        """Open the graph to queries, and return the numbers of nodes and entries that the servers counted."""
+        counts = self._on_every_copy("Seal", dict.fromkeys(range(self._partitions), lambda route: route))
+        return sum(count.nodes for count in counts), sum(count.entries for count in counts)
+
+    def step(
+        self, header: pb.StepRequest, moves: Mapping[str, np.ndarray], checks: Mapping[str, np.ndarray] | None = None
+    ) -> Answers:
+        """Ask all questions with one request a server. `moves` and `checks` hold fields of `Queries` by name."""
+        checks = checks or {"sources": np.zeros(0, np.int32)}
+        moving, checking = dict(self._split(moves["nodes"])), dict(self._split(checks["sources"]))
+        fields: dict[int, dict[str, Any]] = defaultdict(dict)
+        for columns, groups in ((moves, moving), (checks, checking)):
+            for index, own in groups.items():
+                fields[index] |= {name: pack(values[own], _WIRE_TYPES[name]) for name, values in columns.items()}
+
+        def attempt(layout: Layout) -> dict[int, pb.Answers]:
+            requests: dict[str, pb.StepRequest] = defaultdict(lambda: copy(header))
+            for index, own in fields.items():
+                requests[layout.primary(index)].queries.add(route=layout.route(index), **own)
+            replies = self._tier.gather("Step", list(requests.items()))
+            return {
+                queries.route.partition: answers
+                for request, reply in zip(requests.values(), replies, strict=True)
+                for queries, answers in zip(request.queries, reply.answers, strict=True)
+            }
+
+        found = self._tier.retrying(self._store, attempt)
+        count = len(moves["nodes"])
+        out = Answers(np.empty(count, np.int32), np.zeros(count, np.bool_), np.empty(len(checks["sources"]), np.bool_))
+        for index, own in moving.items():
+            out.nodes[own] = np.frombuffer(found[index].nodes, np.int32)
+            if "previous" in moves:
+                out.unsure[own] = np.frombuffer(found[index].unsure, np.bool_)
+        for index, own in checking.items():
+            out.exists[own] = np.frombuffer(found[index].exists, np.bool_)
+        return out
+
+    def _split(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each partition that holds some of `nodes`, with their positions."""
+        order, bounds = group_by_partition(np.require(nodes, np.int32, ["C", "W"]), self._partitions)
+        return ((int(k), order[bounds[k] : bounds[k + 1]]) for k in np.flatnonzero(np.diff(bounds)))
+
+    def _on_every_copy(self, method: str, requests: Mapping[int, Callable[..., Any]]) -> list[Any]:
+        """A graph is written once, to all its copies. Returns one reply a partition."""
+
+        def attempt(layout: Layout) -> list[Any]:
+            copies = [(index, held.server) for index in requests for held in layout.store.partitions[index].copies]
+            calls = [(server, requests[index](route=layout.route(index))) for index, server in copies]
+            replies = self._tier.gather(method, calls)
+            return list({index: reply for (index, _), reply in zip(copies, replies, strict=True)}.values())
+
+        return self._tier.retrying(self._store, attempt)

@@ -1,0 +1,85 @@
+"""A worker's training session: one stream to each slice, which keeps a batch until its logits come."""
+
+import queue
+import threading
+import time
+from typing import Any, Self
+
+from psembed.psserver.client.tier import Layout, Tier
+from psembed.psserver.transport import POLL_SECONDS, answers_from
+from psembed.psserver.wire import slices_pb2 as pb
+
+
+class _Stream:
+    def __init__(self, tier: Tier, server: str) -> None:
+        self.server = server
+        self.outbox: queue.SimpleQueue[pb.TrainRequest | None] = queue.SimpleQueue()
+        self.replies: Any = tier.peers.method(server, "Train")(iter(self.outbox.get, None))
+
+
+class Session:
+    """After a TryAgainError, `connect` again and go on from the position that it gives."""
+
+    def __init__(self, tier: Tier, opening: pb.OpenSession) -> None:
+        self._tier, self._opening = tier, opening
+        self._streams: list[_Stream] = []
+        self._waiting: tuple[_Stream, float] | None = None
+        self._closed = threading.Event()
+        self._watchdog = threading.Thread(target=self._watch, daemon=True)
+        self._watchdog.start()
+
+    def connect(self, layout: Layout) -> int:
+        """Open the streams, and return the number of the lane's walks that every slice is past."""
+        self._disconnect()
+        requests = [pb.TrainRequest(open=self._opening) for _ in layout.store.partitions]
+        for index, request in enumerate(requests):
+            request.open.route.CopyFrom(layout.route(index))
+            self._streams.append(_Stream(self._tier, layout.primary(index)))
+        return min(reply.position for reply in self._round_trip(requests))
+
+    def exchange(self, update: pb.Update | None, batch: pb.Batch | None) -> list[pb.TrainReply]:
+        """Send the last batch's logits and the next batch, and return each slice's products for the latter."""
+        return self._round_trip([pb.TrainRequest(update=update, batch=batch)] * len(self._streams))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._disconnect()
+        self._watchdog.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _round_trip(self, requests: list[pb.TrainRequest]) -> list[pb.TrainReply]:
+        for stream, request in zip(self._streams, requests, strict=True):
+            stream.outbox.put(request)
+        replies = []
+        try:
+            for stream in self._streams:
+                self._waiting = stream, time.monotonic()
+                with answers_from(stream.server):
+                    replies.append(next(stream.replies))
+        except BaseException:
+            self._disconnect()
+            raise
+        finally:
+            self._waiting = None
+        return replies
+
+    def _disconnect(self) -> None:
+        for stream in self._streams:
+            stream.outbox.put(None)
+            stream.replies.cancel()
+        self._streams = []
+
+    def _watch(self) -> None:
+        """A read from a stream has no deadline of its own, so end the one that waits on a stalled server."""
+        while not self._closed.wait(POLL_SECONDS):
+            if waiting := self._waiting:
+                stream, waited = waiting[0], time.monotonic() - waiting[1]
+                if waited > self._tier.timeout or (
+                    waited > POLL_SECONDS and not self._tier.still_serves(stream.server)
+                ):
+                    stream.replies.cancel()

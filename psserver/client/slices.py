@@ -1,0 +1,56 @@
+"""Reading and writing whole rows of U and V across their column slices."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from psembed.psserver.arrays import blocks, pack
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.specs import slice_columns
+from psembed.psserver.wire import slices_pb2 as pb
+
+
+class SlicesClient:
+    """Values are float32 [node, (U, V), column], and histories [node, (U, V)]."""
+
+    def __init__(self, tier: Tier, store: str) -> None:
+        self.tier, self.store = tier, store
+        spec = tier.layout(store).store.spec
+        self.nodes, self.dim = spec.slices.nodes, spec.slices.dim
+        self._columns = [slice_columns(self.dim, spec.partitions, index) for index in range(spec.partitions)]
+        self._row_bytes = 8 * (len(max(self._columns, key=len)) + 2)
+
+    def read(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes' values, and their histories as the mean over all columns, which no slicing changes."""
+        values, history = np.empty((len(nodes), 2, self.dim), np.float32), np.zeros((len(nodes), 2))
+        for block in blocks(len(nodes), self._row_bytes):
+            replies = self._on_each("ReadRows", partial(pb.RowsRequest, nodes=pack(nodes[block], np.int32)))
+            for columns, rows in zip(self._columns, replies, strict=True):
+                part = np.frombuffer(rows.values, np.float32).reshape(-1, 2, len(columns))
+                values[block, :, columns.start : columns.stop] = part
+                history[block] += np.frombuffer(rows.history, np.float32).reshape(-1, 2) * (len(columns) / self.dim)
+        return values, history.astype(np.float32)
+
+    def write(self, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray) -> None:
+        """Overwrite the nodes' histories, and their values too unless those are None."""
+        for block in blocks(len(nodes), 12 if values is None else self._row_bytes):
+            shared: dict[str, Any] = {
+                "nodes": pack(nodes[block], np.int32),
+                "history": pack(history[block], np.float32),
+            }
+            requests = {}
+            for index, columns in enumerate(self._columns):
+                part = b"" if values is None else pack(values[block, :, columns.start : columns.stop], np.float32)
+                requests[index] = partial(pb.Rows, values=part, **shared)
+            self.tier.on_primaries(self.store, "WriteRows", requests)
+
+    def progress(self) -> pb.SliceProgress:
+        return self.tier.on_primaries(self.store, "Progress", {0: lambda route: route})[0]
+
+    def flush(self) -> None:
+        """Return once every copy holds all training so far."""
+        self._on_each("Flush", lambda route: route)
+
+    def _on_each(self, method: str, make: Any) -> list[Any]:
+        return self.tier.on_primaries(self.store, method, dict.fromkeys(range(len(self._columns)), make))

@@ -1,0 +1,56 @@
+"""Which servers should hold a store's partitions: consistent hashing with bounded load."""
+
+import bisect
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+POINTS_PER_SERVER = 64
+
+
+def _point(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+class Ring:
+    def __init__(self, servers: Iterable[str]) -> None:
+        self.servers = sorted(servers)
+        self._points = sorted((_point(f"{name}#{k}"), name) for name in self.servers for k in range(POINTS_PER_SERVER))
+
+    def clockwise(self, key: str) -> list[str]:
+        """Every server, in the order in which the ring meets them from `key`."""
+        start = bisect.bisect(self._points, (_point(key), ""))
+        return list(dict.fromkeys(name for _, name in self._points[start:] + self._points[:start]))
+
+    def owners(self, store: str, holders: Sequence[Sequence[str]], replicas: int) -> list[list[str]]:
+        """For each partition, the servers that should hold it, the primary first.
+
+        Copies are dealt a rank at a time, primaries first. At each rank no server gets more than one partition
+        above any other, save where it already has a copy. Within that bound a partition stays with its
+        `holders`, so that little moves; otherwise it goes to the next server of the ring with room.
+        """
+        orders = [self.clockwise(f"{store}#{index}") for index in range(len(holders))]
+        owners: list[list[str]] = [[] for _ in holders]
+        for _ in range(min(replicas, len(self.servers))):
+            free = [[name for name in order if name not in own] for order, own in zip(orders, owners, strict=True)]
+            held = [[name for name in had if name in able] for had, able in zip(holders, free, strict=True)]
+            for index, name in self._deal([[names[:1] for names in held], held, free]).items():
+                owners[index].append(name)
+        return owners
+
+    def _deal(self, preferences: list[list[list[str]]]) -> dict[int, str]:
+        """Give each partition the first server with room in its list, trying each set of lists in turn."""
+        count = len(preferences[0])
+        share, extra = divmod(count, len(self.servers))
+        load: Counter[str] = Counter()
+        dealt: dict[int, str] = {}
+        for lists in preferences:
+            for index, names in enumerate(lists):
+                name = next((name for name in names if load[name] < share + (extra > 0)), None)
+                if index not in dealt and name:
+                    extra -= load[name] == share
+                    load[name] += 1
+                    dealt[index] = name
+        for index in set(range(count)) - set(dealt):  # its only server with room has a copy already
+            dealt[index] = min(preferences[-1][index], key=load.__getitem__)
+        return dealt

@@ -1,0 +1,136 @@
+"""A tier of real processes on loopback that lives as long as the process that started it."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.errors import TierError
+from psembed.psserver.specs import DEAD_AFTER_SECONDS, SERVER_THREADS
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 120.0
+MAX_RESTARTS = 8
+
+
+def local_capacity(servers: int) -> int:
+    """The memory for each server of a tier that this machine starts now."""
+    return psutil.virtual_memory().available // servers
+
+
+class LocalTier:
+    """Starts a coordinator and servers. With `restart`, a process that dies is replaced; one that drains is not."""
+
+    def __init__(
+        self,
+        servers: int,
+        *,
+        restart: bool = True,
+        dead_after: float = DEAD_AFTER_SECONDS,
+        threads: int = SERVER_THREADS,
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="psembed-tier-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        self._dead_after, self._threads, self._capacity = dead_after, threads, local_capacity(servers)
+        self._closing, self._lock = threading.Event(), threading.Lock()
+        self.address = ":0"
+        self.servers: list[subprocess.Popen] = []
+        self.start_coordinator()
+        for _ in range(servers):
+            self.add_server()
+        if restart:
+            threading.Thread(target=self._supervise, daemon=True).start()
+
+    def start_coordinator(self) -> None:
+        """Start it, or restart it on its old port from its saved state."""
+        port, state = int(self.address.rpartition(":")[2]), str(Path(self._folder.name, "coordinator.json"))
+        self.coordinator = self._spawn("coordinator", port=port, state=state, dead_after=self._dead_after)
+        assert self.coordinator.stdout
+        with self.coordinator.stdout as output:
+            address = output.readline().strip()
+        if not address:
+            raise TierError(f"the coordinator did not start: {self._last_words()}")
+        self.address = address
+
+    def add_server(self) -> subprocess.Popen:
+        server = self._spawn("server", coordinator=self.address, port=0, capacity=self._capacity, threads=self._threads)
+        self.servers.append(server)
+        return server
+
+    def wait_until_ready(self) -> None:
+        """Return once every running server has joined."""
+        deadline = time.monotonic() + START_SECONDS
+        with Tier(self.address) as tier:
+            while True:
+                running = {server.pid for server in self.servers if server.poll() is None}
+                if running and running <= {usage.pid for usage in tier.status().usage.values()}:
+                    return
+                if not running or time.monotonic() > deadline:
+                    raise TierError(f"the servers did not start: {self._last_words()}")
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            for process in (*self.servers, self.coordinator):
+                process.kill()
+                process.wait()
+                assert process.stdin
+                process.stdin.close()
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _spawn(self, role: str, **arguments: Any) -> subprocess.Popen:
+        with self._log.open("a") as errors:
+            return subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "psembed.psserver",
+                    role,
+                    json.dumps(arguments | {"folder": self._folder.name}),
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if role == "coordinator" else errors,
+                stderr=errors,
+                text=True,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, whose idle threads spin
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops these in order
+            )
+
+    def _supervise(self) -> None:
+        restarts = 0
+        while restarts < MAX_RESTARTS and not self._closing.wait(0.2):
+            with self._lock:
+                if self._closing.is_set():
+                    return
+                if self.coordinator.poll() is not None:
+                    log.warning("the coordinator ended; restarting it")
+                    restarts += 1
+                    self.start_coordinator()
+                for server in [server for server in self.servers if server.poll()]:
+                    log.warning(
+                        "server process %d ended with status %d; starting another", server.pid, server.returncode
+                    )
+                    restarts += 1
+                    self.servers.remove(server)
+                    self.add_server()
+
+    def _last_words(self) -> str:
+        return (self._log.read_text(errors="replace").strip().splitlines() or ["it said nothing"])[-1]

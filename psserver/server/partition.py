@@ -1,0 +1,204 @@
+"""One copy of one partition, and its two parts in replication: the primary ships, the other copies receive.
+
+A primary has one shipment out at a time, and acknowledges only what every copy has. So when it is replaced, the
+copies differ at most in the rows of the last shipment that each saw. The new primary asks them for those rows
+(`take_over`), which also fences the old one off, and ships its own version of them.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, count
+
+import numpy as np
+
+from psembed.psserver.arrays import blocks, pack, unpack_indexes
+from psembed.psserver.errors import PsembedError, TryAgainError
+from psembed.psserver.stores.base import Store
+from psembed.psserver.transport import Peers, answers_from, await_reply
+from psembed.psserver.wire.replication_pb2 import Block, Sender, Shipment
+from psembed.psserver.wire.tier_pb2 import Copy, Filled, Placement, Route
+
+SHIP_TIMEOUT = 300.0  # a last resort: the wait for a silent copy ends when the coordinator gives up on it
+TAKE_OVER_TIMEOUT = 10.0
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class Partition:
+    def __init__(self, route: Route, copy: Copy, placement: Placement, make: Callable[[], Store], peers: Peers) -> None:
+        self.route, self.copy, self.placement = route, copy, placement
+        self._make, self._peers = make, peers
+        self._store: Store | None = None
+        self._making, self._shipping = threading.Lock(), threading.RLock()
+        self._last_received = (0, 0)  # the epoch and number of the last shipment taken
+        self._numbers = count(1)
+        self._led_epoch = 1  # the epoch that this copy last took over; at the first, all copies are alike
+        self._last_rows = _NO_ROWS  # of the last shipment, sent or received
+        self._following: set[int] = set()  # serials of joining copies that get shipments
+        self._filled: list[Filled] = []
+        self._shipments_begun = self._shipments_done = 0
+
+    @property
+    def store(self) -> Store:
+        """Made on first use, by the thread that needs it, so that a large one never holds up a heartbeat."""
+        with self._making:
+            if self._store is None:
+                self._store = self._make()
+            return self._store
+
+    @property
+    def nbytes(self) -> int:
+        return self._store.nbytes if self._store else 0
+
+    @property
+    def ship_seconds(self) -> float | None:
+        return self._store.ship_seconds if self._store else None
+
+    @property
+    def is_primary(self) -> bool:
+        return self.placement.copies[:1] == [self.copy]
+
+    def require_primary(self) -> None:
+        if not self.is_primary:
+            raise self._moved()
+
+    def _moved(self) -> TryAgainError:
+        return TryAgainError(f"partition {self.route.partition} of {self.route.store} has moved")
+
+    @contextmanager
+    def locked(self) -> Iterator[Store]:
+        """The store under its lock, during which this copy stays the primary as far as any other can tell."""
+        store = self.store
+        with store.lock:
+            self.require_primary()
+            yield store
+
+    def filled(self) -> list[Filled]:
+        """The joining copies that have caught up, for the heartbeat to report."""
+        placement = self.placement
+        return [done for done in self._filled if done.epoch == placement.epoch and done.copy in placement.joining]
+
+    def unfilled(self) -> list[Copy]:
+        done = [filled.copy for filled in self.filled()]
+        return [copy for copy in self.placement.joining if copy not in done] if self.is_primary else []
+
+    def ship(self) -> None:
+        """Return once every copy has all changes made before this call. Callers that wait together share a shipment."""
+        wanted = self._shipments_begun + 1
+        with self._shipping:
+            if self._shipments_done >= wanted:
+                return
+            self._shipments_begun += 1
+            placement = self._lead()
+            followers = [*placement.copies[1:], *(c for c in placement.joining if c.serial in self._following)]
+            if followers:
+                self._ship_changes(placement.epoch, followers)
+            self._shipments_done = self._shipments_begun
+
+    def fill(self, copy: Copy) -> None:
+        """Bring a joining copy up to date, a block at a time, while this one goes on serving."""
+        store = self.store
+        if not store.fillable:
+            return
+        with self._shipping:
+            epoch = self._lead().epoch
+            with store.lock:
+                summary = store.summary()
+            self._send(epoch, [copy], [Shipment(summary=summary)])
+            self._following.add(copy.serial)
+        remaining = store.all_blocks()
+        while True:
+            with self._shipping:  # or an old block could overwrite a newer shipment
+                with store.lock:
+                    block = next(remaining, None)
+                if block is None:
+                    break
+                self._send(epoch, [copy], [Shipment(block=block)])
+        self.ship()
+        done = Filled(store=self.route.store, partition=self.route.partition, epoch=epoch, copy=copy)
+        self._filled = [*self.filled(), done]
+
+    def receive(self, sender: Sender, parts: list[Shipment]) -> None:
+        store = self.store
+        with store.lock:
+            self._admit(sender)
+            located = [store.locate(part.block) for part in parts if part.HasField("block")]
+            for part in parts:
+                if part.HasField("summary"):
+                    store.restore_summary(part.summary)
+            for array, rows, values in located:
+                array[rows] = values
+            listed = [rows for _, rows, _ in located if isinstance(rows, np.ndarray)]
+            if listed:
+                self._last_rows = np.unique(np.concatenate(listed))
+
+    def take_over(self, sender: Sender) -> list[Block]:
+        store = self.store
+        with store.lock:
+            self._admit(sender)
+            rows = self._last_rows = np.union1d(self._last_rows, store.take_changed())
+        return [Block(rows=pack(rows[part], np.int64)) for part in blocks(len(rows), 8)]
+
+    def _admit(self, sender: Sender) -> None:
+        """This server's map is at least as new as the sender's, so it knows the epoch."""
+        if sender.serial != self.copy.serial or sender.epoch != self.placement.epoch or self.is_primary:
+            raise TryAgainError("the sender is not this copy's primary")
+        if (sender.epoch, sender.number) < self._last_received:
+            raise TryAgainError("a later shipment has overtaken this one")
+        self._last_received = sender.epoch, sender.number
+
+    def _lead(self) -> Placement:
+        """The placement under which to ship, after taking over from the last primary if that is still to do."""
+        placement, store = self.placement, self.store
+        if placement.copies[:1] != [self.copy]:
+            raise self._moved()
+        if self._led_epoch != placement.epoch:
+            unsettled = [self._last_rows]
+            for copy in placement.copies[1:]:
+                ask = self._peers.method(copy.server, "TakeOver")
+                with answers_from(copy.server):
+                    for block in ask(self._sender(placement.epoch, copy), timeout=TAKE_OVER_TIMEOUT):
+                        unsettled.append(unpack_indexes(block.rows, np.int64, "rows", len(store.changed)))
+            store.changed[np.concatenate(unsettled)] = True
+            self._led_epoch, self._following = placement.epoch, set()
+        return placement
+
+    def _ship_changes(self, epoch: int, followers: list[Copy]) -> None:
+        shipments: Iterable[list[Shipment]]
+        with self.locked() as store:
+            summary = Shipment(summary=store.summary())
+            rows = store.take_changed()
+            parts = (Shipment(block=block) for block in store.blocks_of(rows))
+            if store.ship_seconds is None:
+                shipments = [[*parts, summary]]
+            else:  # the summary goes last, so that it never claims more than the rows hold
+                shipments = ([part] for part in chain(parts, [summary]))
+            self._last_rows = rows
+        try:
+            for shipment in shipments:
+                self._send(epoch, followers, shipment)
+        except BaseException:
+            store.changed[rows] = True
+            raise
+
+    def _send(self, epoch: int, copies: list[Copy], parts: list[Shipment]) -> None:
+        def wanted(copy: Copy) -> bool:
+            now = self.placement
+            return now.epoch == epoch and copy in (*now.copies, *now.joining)
+
+        calls = []
+        for copy in copies:
+            messages = iter([Shipment(sender=self._sender(epoch, copy, len(parts))), *parts])
+            calls.append(self._peers.method(copy.server, "Ship").future(messages, timeout=SHIP_TIMEOUT))
+        failures = []
+        for copy, call in zip(copies, calls, strict=True):  # wait for each, so that no call outlives its shipment
+            try:
+                await_reply(copy.server, call, partial(wanted, copy))
+            except PsembedError as error:
+                failures.append(error)
+        if failures:
+            raise TryAgainError(f"a copy could not be updated: {failures[0]}")
+
+    def _sender(self, epoch: int, copy: Copy, parts: int = 0) -> Sender:
+        return Sender(route=self.route, epoch=epoch, serial=copy.serial, number=next(self._numbers), parts=parts)

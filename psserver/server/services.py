@@ -1,0 +1,112 @@
+"""The server's RPCs for graphs, slices and replication. Each finds its partition and hands the request over."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from psembed.psserver.errors import InputError, TryAgainError, require
+from psembed.psserver.server.holdings import Holdings
+from psembed.psserver.server.partition import Partition
+from psembed.psserver.specs import MAX_SHIPMENT_BYTES
+from psembed.psserver.stores.base import Store
+from psembed.psserver.stores.graph import GraphStore
+from psembed.psserver.stores.slices import SliceStore
+from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2
+from psembed.psserver.wire.tier_pb2 import Empty, Route
+
+S = TypeVar("S", bound=Store)
+Methods = dict[str, Callable[[Any], Any]]
+
+
+def store_of(partition: Partition, kind: type[S]) -> S:
+    store = partition.store
+    if not isinstance(store, kind):
+        raise InputError(f"{partition.route.store} is another kind of store")
+    return store
+
+
+def graph_methods(holdings: Holdings) -> Methods:
+    def push_degrees(request: graph_pb2.Degrees) -> Empty:
+        store_of(holdings.copy(request.route), GraphStore).push_degrees(request)
+        return Empty()
+
+    def push_entries(request: graph_pb2.Entries) -> Empty:
+        store_of(holdings.copy(request.route), GraphStore).push_entries(request)
+        return Empty()
+
+    def seal(route: Route) -> graph_pb2.GraphCount:
+        return store_of(holdings.copy(route), GraphStore).seal()
+
+    def step(request: graph_pb2.StepRequest) -> graph_pb2.StepReply:
+        answers = [store_of(holdings.primary(q.route), GraphStore).answer(request, q) for q in request.queries]
+        return graph_pb2.StepReply(answers=answers)
+
+    return {"PushDegrees": push_degrees, "PushEntries": push_entries, "Seal": seal, "Step": step}
+
+
+def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Methods:
+    """A session holds a thread for minutes, so it must take one of `long_calls`, which leave threads for the rest."""
+
+    def session(requests: Iterator[slices_pb2.TrainRequest]) -> Iterator[slices_pb2.TrainReply]:
+        opening = next(requests, slices_pb2.TrainRequest()).open
+        require(opening.HasField("route"), "a session begins with `open`")
+        partition = holdings.primary(opening.route)
+        store, kept = store_of(partition, SliceStore), None
+        with store.session(opening) as position:
+            yield slices_pb2.TrainReply(position=position)
+            for request in requests:
+                partition.require_primary()
+                if request.HasField("update"):
+                    if kept is None:
+                        raise InputError("logits came with no batch kept")
+                    store.adjust(opening, kept, request.update)
+                kept, reply = None, slices_pb2.TrainReply()
+                if request.HasField("batch"):
+                    kept, reply = store.dots(opening, request.batch)
+                yield reply
+
+    def train(requests: Iterator[slices_pb2.TrainRequest]) -> Iterator[slices_pb2.TrainReply]:
+        if not long_calls.acquire(blocking=False):
+            raise TryAgainError("the server has no thread free for another session; raise its --threads")
+        try:
+            yield from session(requests)
+        finally:
+            long_calls.release()
+
+    def read_rows(request: slices_pb2.RowsRequest) -> slices_pb2.Rows:
+        return store_of(holdings.primary(request.route), SliceStore).read(request)
+
+    def write_rows(request: slices_pb2.Rows) -> Empty:
+        partition = holdings.primary(request.route)
+        store_of(partition, SliceStore).write(request)
+        partition.ship()
+        return Empty()
+
+    def progress(route: Route) -> slices_pb2.SliceProgress:
+        return store_of(holdings.primary(route), SliceStore).progress()
+
+    return {"Train": train, "ReadRows": read_rows, "WriteRows": write_rows, "Progress": progress}
+
+
+def replication_methods(holdings: Holdings) -> Methods:
+    def ship(messages: Iterator[replication_pb2.Shipment]) -> Empty:
+        sender = next(messages, replication_pb2.Shipment()).sender
+        require(sender.HasField("route"), "a shipment begins with its sender")
+        partition, parts, size = holdings.copy(sender.route), [], 0
+        for part in messages:
+            parts.append(part)
+            size += part.ByteSize() + 64
+            require(size <= MAX_SHIPMENT_BYTES, "the shipment is too large")
+        # gRPC can end a cancelled stream as if it were complete.
+        require(len(parts) == sender.parts, "the shipment was cut short")
+        partition.receive(sender, parts)
+        return Empty()
+
+    def take_over(sender: replication_pb2.Sender) -> list[replication_pb2.Block]:
+        return holdings.copy(sender.route).take_over(sender)
+
+    def flush(route: Route) -> Empty:
+        holdings.primary(route).ship()
+        return Empty()
+
+    return {"Ship": ship, "TakeOver": take_over, "Flush": flush}

@@ -1,0 +1,88 @@
+"""The shapes, sizes and limits of stores, on which clients, the coordinator and servers agree."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from psembed.psserver.errors import InputError, require
+from psembed.psserver.wire.tier_pb2 import Store, StoreSpec
+
+MAX_NODES = 2**31 - 16  # indexes are int32, with room for a range of negatives to run past the end
+MAX_DIM = 4096
+MAX_WINDOW = 128
+MAX_PIECE = 1024  # tokens of a walk that train together
+MAX_PARTITIONS = 4096
+MAX_REPLICAS = 5
+MAX_WALKERS = 2**16  # in one Step request
+BLOCK_BYTES = 2 << 20  # what senders cut their messages to
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_SHIPMENT_BYTES = 2 << 30
+
+SERVER_THREADS = 256
+DEAD_AFTER_SECONDS = 6.0  # of silence, before the coordinator gives up on a server
+
+NEGATIVES = 32  # shared by the tokens of a walk
+STEPS_PER_LOGIT = 12  # a one-byte logit spans about -10.6 .. 10.6
+FIRST_HISTORY = 0.3
+_LINE = 16  # floats in a cache line
+
+
+def whole_lines(columns: int) -> int:
+    """The width to which a slice pads its rows."""
+    return -(-columns // _LINE) * _LINE
+
+
+def default_slices(dim: int, servers: int) -> int:
+    """One a server, but few and wide: traffic grows with the slices, and a narrow one wastes its cache lines."""
+    return min(servers, 8, whole_lines(dim) // _LINE)
+
+
+def slice_columns(dim: int, slices: int, index: int) -> range:
+    """Slices are cut between cache lines where there are enough of those, so that little is padding."""
+    unit = _LINE if whole_lines(dim) // _LINE >= slices else 1
+    units = -(-dim // unit)
+    first, end = (min(dim, -(-units * k // slices) * unit) for k in (index, index + 1))
+    return range(first, end)
+
+
+def graph_rows(nodes: int, partitions: int, index: int) -> int:
+    return len(range(index, nodes, partitions))
+
+
+def _graph_bytes(spec: StoreSpec, index: int) -> int:
+    graph = spec.graph
+    require(0 < graph.nodes <= MAX_NODES, f"a graph has 1 to {MAX_NODES:,} nodes, not {graph.nodes:,}")
+    require(graph.entries >= graph.nodes, "a graph has at least one entry a node")
+    rows = graph_rows(graph.nodes, spec.partitions, index)
+    return rows * 9 + graph.entries * (12 if graph.weighted else 4) // spec.partitions
+
+
+def _slice_bytes(spec: StoreSpec, index: int) -> int:
+    slices = spec.slices
+    require(0 < slices.nodes <= MAX_NODES, f"slices hold 1 to {MAX_NODES:,} nodes, not {slices.nodes:,}")
+    require(0 < slices.dim <= MAX_DIM, f"vectors have 1 to {MAX_DIM} dimensions, not {slices.dim}")
+    require(spec.partitions <= slices.dim, f"{slices.dim} dimensions cannot be cut into {spec.partitions} slices")
+    require(0 < slices.ship_seconds <= 86400, "slices ship their changes at least once a day")
+    width = whole_lines(len(slice_columns(slices.dim, spec.partitions, index)))
+    return slices.nodes * (2 * 4 * width + 2 * 4 + 1)  # U and V, their histories, and a mark of change
+
+
+_SIZES: dict[str, Callable[[StoreSpec, int], int]] = {"graph": _graph_bytes, "slices": _slice_bytes}
+
+
+def partition_bytes(spec: StoreSpec) -> list[int]:
+    """The size of one copy of each partition. Refuses a spec that no server could hold."""
+    require(0 < spec.partitions <= MAX_PARTITIONS, f"a store has 1 to {MAX_PARTITIONS} partitions")
+    require(0 < spec.replicas <= MAX_REPLICAS, f"a partition has 1 to {MAX_REPLICAS} copies")
+    kind = spec.WhichOneof("kind")
+    if kind is None:
+        raise InputError("the store's spec names no kind of store")
+    return [_SIZES[kind](spec, index) for index in range(spec.partitions)]
+
+
+def bytes_by_server(stores: Iterable[Store]) -> Counter[str]:
+    """The size of the copies that each server holds or is being given."""
+    held: Counter[str] = Counter()
+    for store in stores:
+        for placement, size in zip(store.partitions, partition_bytes(store.spec), strict=True):
+            held.update({copy.server: size for copy in (*placement.copies, *placement.joining)})
+    return held

@@ -1,0 +1,85 @@
+"""What every store gives replication: named arrays, a record of changed rows, and a small summary."""
+
+import threading
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from psembed.psserver.arrays import blocks, pack, unpack, unpack_indexes
+from psembed.psserver.errors import InputError, require
+from psembed.psserver.wire.replication_pb2 import Block
+
+M = TypeVar("M", bound=Message)
+
+
+class Store:
+    """The data of one copy of one partition."""
+
+    # None: every change is shipped before it is acknowledged, rows and summary as one. Otherwise, changes are
+    # shipped this often, and piecemeal.
+    ship_seconds: float | None = None
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.arrays: dict[str, np.ndarray] = {}
+        # A mark for each row that changed since the last shipment. Where it is used, all arrays have these rows.
+        self.changed = np.zeros(0, np.bool_)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in list(self.arrays.values())) + self.changed.nbytes
+
+    @property
+    def fillable(self) -> bool:
+        """Whether a new copy may be filled from this one yet."""
+        return True
+
+    def summary(self) -> bytes:
+        """The state that is not in the arrays."""
+        raise NotImplementedError
+
+    def restore_summary(self, summary: bytes) -> None:
+        """Adopt the primary's summary, after checking it."""
+        raise NotImplementedError
+
+    def take_changed(self) -> np.ndarray:
+        """The changed rows, which count as unchanged from here on."""
+        rows = np.flatnonzero(self.changed)
+        self.changed[rows] = False
+        return rows
+
+    def blocks_of(self, rows: np.ndarray) -> Iterator[Block]:
+        """These rows of every array. Each block is read when it is asked for."""
+        for name, array in self.arrays.items():
+            for part in blocks(len(rows), _row_bytes(array) + 8):
+                yield Block(array=name, rows=pack(rows[part], np.int64), data=array[rows[part]].tobytes())
+
+    def all_blocks(self) -> Iterator[Block]:
+        for name, array in self.arrays.items():
+            for part in blocks(len(array), _row_bytes(array)):
+                yield Block(array=name, first_row=part.start, data=array[part].tobytes())
+
+    def locate(self, block: Block) -> tuple[np.ndarray, np.ndarray | slice, np.ndarray]:
+        """Check a block, and return the array, the rows of it that the block holds, and their values."""
+        require(block.array in self.arrays, "the block names no array of this store")
+        array = self.arrays[block.array]
+        count = len(block.data) // _row_bytes(array)
+        values = unpack(block.data, array.dtype, "data", count * _row_bytes(array) // array.itemsize)
+        values = values.reshape(count, *array.shape[1:])
+        if block.rows:
+            return array, unpack_indexes(block.rows, np.int64, "rows", len(array), count), values
+        require(0 <= block.first_row <= len(array) - count, "the block runs past the array's end")
+        return array, slice(block.first_row, block.first_row + count), values
+
+
+def parse_summary(kind: type[M], summary: bytes) -> M:
+    try:
+        return kind.FromString(summary)
+    except DecodeError:
+        raise InputError("the summary is not one of this store") from None
+
+
+def _row_bytes(array: np.ndarray) -> int:
+    return int(np.prod(array.shape[1:], dtype=np.int64)) * array.itemsize

@@ -1,0 +1,138 @@
+"""One partition of a graph's adjacency lists: written once, sealed, then only read."""
+
+import numpy as np
+
+from psembed.psserver.arrays import pack, unpack, unpack_indexes
+from psembed.psserver.errors import TierError, require
+from psembed.psserver.kernels import adjacency
+from psembed.psserver.specs import MAX_WALKERS, graph_rows
+from psembed.psserver.stores.base import Store
+from psembed.psserver.wire import graph_pb2 as pb
+from psembed.psserver.wire.replication_pb2 import Block
+from psembed.psserver.wire.tier_pb2 import StoreSpec
+
+
+class GraphStore(Store):
+    """The layout is in `kernels.adjacency`. Until the entries come, `offsets[1:]` holds the degrees."""
+
+    def __init__(self, spec: StoreSpec, index: int) -> None:
+        super().__init__()
+        self._spec, self._stride, self._index = spec.graph, spec.partitions, index
+        rows = graph_rows(spec.graph.nodes, spec.partitions, index)
+        self.arrays = {"offsets": np.zeros(rows + 1, np.int64), "sinks": np.zeros(rows, np.bool_)}
+        self._sealed = False
+        self._shipped = False  # its arrays come from a sealed copy, not from pushes
+
+    def push_degrees(self, request: pb.Degrees) -> None:
+        rows = self._nodes(request.nodes, "nodes") // self._stride
+        degrees = unpack_indexes(request.degrees, np.int32, "degrees", self._spec.nodes + 1, len(rows))
+        sinks = unpack_indexes(request.sinks, np.uint8, "sinks", 2, len(rows))
+        with self.lock:
+            if "neighbours" not in self.arrays:  # else it is a repeat from a slow task
+                self.arrays["offsets"][rows + 1], self.arrays["sinks"][rows] = degrees, sinks
+
+    def push_entries(self, request: pb.Entries) -> None:
+        rows = self._nodes(request.nodes, "nodes") // self._stride
+        neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", self._spec.nodes)
+        starts = unpack_indexes(request.starts, np.int32, "starts", self._spec.nodes, len(rows))
+        counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1, len(rows)).astype(np.int64)
+        weights = unpack(request.weights, np.float64, "weights", len(neighbours) * self._spec.weighted)
+        require(counts.sum() == len(neighbours), "`counts` does not add up to the number of neighbours")
+        require(((weights > 0) & (weights < np.inf)).all(), "a weight is not a finite positive number")
+        with self.lock:
+            if self._sealed or self._shipped:
+                return
+            self._close_degrees()
+            offsets = self.arrays["offsets"]
+            firsts = offsets[rows] + starts
+            require((firsts + counts <= offsets[rows + 1]).all(), "a run goes past the end of its node's list")
+            places = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(len(neighbours))
+            self.arrays["neighbours"][places] = neighbours
+            self.arrays["cumulative"][places[: len(weights)]] = weights
+
+    def seal(self) -> pb.GraphCount:
+        with self.lock:
+            if self._shipped:
+                self._adopt()
+            self._close_degrees()
+            offsets, neighbours, cumulative = (self.arrays[name] for name in ("offsets", "neighbours", "cumulative"))
+            if not self._sealed:
+                self._require_whole()
+                if self._spec.weighted:
+                    adjacency.accumulate(offsets, cumulative)
+                self._sealed = True
+            return pb.GraphCount(nodes=len(offsets) - 1, entries=len(neighbours))
+
+    def answer(self, request: pb.StepRequest, queries: pb.Queries) -> pb.Answers:
+        if not self._sealed:
+            self._adopt()
+        offsets, neighbours = self.arrays["offsets"], self.arrays["neighbours"]
+        graph = offsets, neighbours, self.arrays["cumulative"], self.arrays["sinks"], self._stride
+        nodes, sources = self._nodes(queries.nodes, "nodes"), self._nodes(queries.sources, "sources")
+        require(len(nodes) + len(sources) <= MAX_WALKERS, f"a query advances up to {MAX_WALKERS} walkers")
+        walkers, key = unpack(queries.walkers, np.uint16, "walkers", len(nodes)), (request.seed, request.first_walk)
+        answers = pb.Answers()
+        if queries.previous:
+            require(0 < request.p < np.inf and 0 < request.q < np.inf, "p and q are positive numbers")
+            previous = unpack(queries.previous, np.int32, "previous", len(nodes))
+            draws = unpack(queries.draws, np.uint32, "draws", len(nodes))
+            found, unsure = adjacency.propose(*graph, nodes, previous, walkers, draws, *key, request.p, request.q)
+            answers.nodes, answers.unsure = found.tobytes(), unsure.tobytes()
+        elif len(nodes):
+            answers.nodes = adjacency.sample(*graph, nodes, walkers, *key, request.draw).tobytes()
+        if len(sources):
+            targets = unpack(queries.targets, np.int32, "targets", len(sources))
+            answers.exists = adjacency.has_edges(offsets, neighbours, self._stride, sources, targets).tobytes()
+        return answers
+
+    @property
+    def fillable(self) -> bool:
+        return self._sealed or self._shipped
+
+    def summary(self) -> bytes:
+        return pack(self.arrays["offsets"][-1:], np.int64)
+
+    def restore_summary(self, summary: bytes) -> None:
+        (entries,) = unpack_indexes(summary, np.int64, "summary", self._spec.entries + 1, 1)
+        if "neighbours" not in self.arrays:
+            self._allocate(entries)
+            self._shipped = True
+
+    def locate(self, block: Block) -> tuple[np.ndarray, np.ndarray | slice, np.ndarray]:
+        require(self._shipped and not self._sealed, "only a new copy of a graph takes blocks")
+        return super().locate(block)
+
+    def _adopt(self) -> None:
+        """Seal a copy that was filled from a sealed one, checking all that the kernels rely on."""
+        with self.lock:
+            require(self._sealed or self._shipped, "the graph is not sealed yet")
+            offsets, neighbours = self.arrays["offsets"], self.arrays["neighbours"]
+            require(offsets[0] == 0 and offsets[-1] == len(neighbours), "the copy's offsets do not span its entries")
+            require((offsets[1:] > offsets[:-1]).all(), "the copy's offsets do not rise")
+            self._require_whole()
+            self._sealed = True
+
+    def _require_whole(self) -> None:
+        neighbours = self.arrays["neighbours"]
+        missing = len(neighbours) - adjacency.count_entries(self.arrays["offsets"], neighbours)
+        if missing:
+            raise TierError(f"graph partition {self._index}: {missing:,} entries are missing or out of order")
+
+    def _close_degrees(self) -> None:
+        if "neighbours" in self.arrays:
+            return
+        offsets = self.arrays["offsets"]
+        require(offsets[1:].all(), f"graph partition {self._index}: some nodes have no degree yet")
+        require(offsets.sum() <= self._spec.entries, "the degrees add up to more entries than the graph has")
+        self._allocate(offsets.sum())
+        np.cumsum(offsets, out=offsets)
+
+    def _allocate(self, entries: int) -> None:
+        cumulative = np.zeros(entries * self._spec.weighted, np.float64)
+        self.arrays |= {"neighbours": np.full(entries, -1, np.int32), "cumulative": cumulative}
+
+    def _nodes(self, data: bytes, name: str) -> np.ndarray:
+        nodes = unpack(data, np.int32, name)
+        held = adjacency.all_held(nodes, self._spec.nodes, self._stride, self._index)
+        require(held, f"`{name}` has a node that this partition does not hold")
+        return nodes

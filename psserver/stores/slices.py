@@ -1,0 +1,134 @@
+"""One column slice of skip-gram's matrices U and V, and the training sessions on it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from psembed.psserver.arrays import pack, unpack, unpack_indexes
+from psembed.psserver.errors import require
+from psembed.psserver.kernels import skipgram
+from psembed.psserver.specs import (
+    FIRST_HISTORY,
+    MAX_MESSAGE_BYTES,
+    MAX_PIECE,
+    MAX_WINDOW,
+    NEGATIVES,
+    slice_columns,
+    whole_lines,
+)
+from psembed.psserver.stores.base import Store, parse_summary
+from psembed.psserver.wire import slices_pb2 as pb
+from psembed.psserver.wire.tier_pb2 import StoreSpec
+
+
+class Batch(NamedTuple):
+    position: int
+    tokens: np.ndarray
+    lengths: np.ndarray
+    negatives: np.ndarray
+
+
+class SliceStore(Store):
+    """The layout is in `kernels.skipgram`. Sessions update the rows at once and without locks (Hogwild)."""
+
+    def __init__(self, spec: StoreSpec, index: int) -> None:
+        super().__init__()
+        slices = spec.slices
+        columns = slice_columns(slices.dim, spec.partitions, index)
+        self.ship_seconds, self._columns = slices.ship_seconds, len(columns)
+        self._rows = _aligned_zeros(slices.nodes, 2, whole_lines(len(columns)))
+        # The bound is 8 / dim at 128 dimensions, and gives rows the same starting length at any other.
+        skipgram.initialise(self._rows, slices.seed, columns.start, len(columns), (0.5 / slices.dim) ** 0.5)
+        self._history = np.full((slices.nodes, 2), FIRST_HISTORY, np.float32)
+        self.arrays = {"rows": self._rows, "history": self._history}
+        self.changed = np.full(slices.nodes, False)
+        self._progress, self._progress_lock, self._sessions = pb.SliceProgress(), threading.Lock(), 0
+
+    @contextmanager
+    def session(self, opening: pb.OpenSession) -> Iterator[int]:
+        """Count a session while it is open. Gives the number of its lane's walks that are trained already."""
+        require(0 < opening.window <= MAX_WINDOW, f"the window is 1 to {MAX_WINDOW}")
+        require(opening.range_size > 0 and NEGATIVES % opening.range_size == 0, f"a range divides {NEGATIVES} rows")
+        require(0 <= opening.lane < 2**16, "lanes are numbered 0 to 65535")
+        progress = self._progress
+        with self._progress_lock:
+            if opening.round > progress.round:
+                progress.round = opening.round
+                progress.positions.clear()
+            self._sessions += 1
+            progress.peak_sessions = max(progress.peak_sessions, self._sessions)
+            position = progress.positions.get(opening.lane, 0) if opening.round == progress.round else 2**62
+        try:
+            yield position
+        finally:
+            with self._progress_lock:
+                self._sessions -= 1
+
+    def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[Batch, pb.TrainReply]:
+        """The checked batch, for the session to keep, and this slice's part of its dot products."""
+        nodes = len(self._rows)
+        lengths = unpack_indexes(request.lengths, np.uint16, "lengths", MAX_PIECE + 1)
+        require(len(lengths) and lengths.all(), "a batch has at least one walk, and a walk at least one token")
+        require(0 <= request.position < 2**62, "the batch's position is out of range")
+        tokens = unpack_indexes(request.tokens, np.int32, "tokens", nodes, int(lengths.sum()))
+        require(len(tokens) * (NEGATIVES + 2 * opening.window) <= MAX_MESSAGE_BYTES // 2, "the batch is too large")
+        ranges = unpack_indexes(
+            request.ranges, np.int32, "ranges", nodes, len(lengths) * NEGATIVES // opening.range_size
+        )
+        negatives = (ranges[:, None] + np.arange(opening.range_size, dtype=np.int32)) % np.int32(nodes)
+        batch = Batch(request.position, tokens, lengths, negatives.reshape(-1, NEGATIVES))
+        dots, scales = skipgram.dots(self._rows, self._history, *batch[1:], opening.window)
+        return batch, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
+
+    def adjust(self, opening: pb.OpenSession, batch: Batch, update: pb.Update) -> None:
+        """Train on a kept batch, unless another attempt at the same task got there first."""
+        logits = unpack(update.logits, np.uint8, "logits", len(batch.tokens) * (NEGATIVES + 2 * opening.window))
+        progress = self._progress
+        with self._progress_lock:
+            if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
+                return
+            progress.positions[opening.lane] = batch.position + len(batch.lengths)
+            progress.loss += (update.loss - progress.loss) * (0.05 if progress.loss else 1)
+        rate, decay = np.float32(update.rate), np.float32(opening.decay)
+        skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._columns, rate, decay)
+        self.changed[batch.tokens] = self.changed[batch.negatives] = True
+
+    def read(self, request: pb.RowsRequest) -> pb.Rows:
+        nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
+        require(len(nodes) * 8 * (self._columns + 1) <= MAX_MESSAGE_BYTES // 2, "too many rows for one reply")
+        return pb.Rows(
+            values=pack(self._rows[nodes, :, : self._columns], np.float32), history=self._history[nodes].tobytes()
+        )
+
+    def write(self, request: pb.Rows) -> None:
+        nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
+        history = unpack(request.history, np.float32, "history", len(nodes) * 2)
+        require((history > 0).all(), "a history is a positive number")
+        if request.values:
+            values = unpack(request.values, np.float32, "values", len(nodes) * 2 * self._columns)
+            self._rows[nodes, :, : self._columns] = values.reshape(len(nodes), 2, self._columns)
+        self._history[nodes] = history.reshape(-1, 2)
+        self.changed[nodes] = True
+
+    def progress(self) -> pb.SliceProgress:
+        return pb.SliceProgress.FromString(self.summary())
+
+    def summary(self) -> bytes:
+        with self._progress_lock:
+            return self._progress.SerializeToString()
+
+    def restore_summary(self, summary: bytes) -> None:
+        progress = parse_summary(pb.SliceProgress, summary)
+        with self._progress_lock:
+            self._progress.CopyFrom(progress)
+
+
+def _aligned_zeros(*shape: int) -> np.ndarray:
+    """Float32 zeros that start on a cache line."""
+    size = int(np.prod(shape, dtype=np.int64))
+    space = np.zeros(size + 16, np.float32)
+    skip = -space.ctypes.data % 64 // 4
+    return space[skip : skip + size].reshape(shape)

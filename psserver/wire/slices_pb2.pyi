@@ -1,0 +1,104 @@
+from psembed.psserver.wire import tier_pb2 as _tier_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class TrainRequest(_message.Message):
+    __slots__ = ("open", "update", "batch")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    open: OpenSession
+    update: Update
+    batch: Batch
+    def __init__(self, open: _Optional[_Union[OpenSession, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+
+class OpenSession(_message.Message):
+    __slots__ = ("route", "round", "lane", "window", "range_size", "decay")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    RANGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DECAY_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    round: int
+    lane: int
+    window: int
+    range_size: int
+    decay: float
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., round: _Optional[int] = ..., lane: _Optional[int] = ..., window: _Optional[int] = ..., range_size: _Optional[int] = ..., decay: _Optional[float] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("position", "tokens", "lengths", "ranges")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    tokens: bytes
+    lengths: bytes
+    ranges: bytes
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("logits", "rate", "loss")
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    logits: bytes
+    rate: float
+    loss: float
+    def __init__(self, logits: _Optional[bytes] = ..., rate: _Optional[float] = ..., loss: _Optional[float] = ...) -> None: ...
+
+class TrainReply(_message.Message):
+    __slots__ = ("dots", "scales", "position")
+    DOTS_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    dots: bytes
+    scales: bytes
+    position: int
+    def __init__(self, dots: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., position: _Optional[int] = ...) -> None: ...
+
+class RowsRequest(_message.Message):
+    __slots__ = ("route", "nodes")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    nodes: bytes
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ...) -> None: ...
+
+class Rows(_message.Message):
+    __slots__ = ("route", "nodes", "values", "history")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    nodes: bytes
+    values: bytes
+    history: bytes
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ...) -> None: ...
+
+class SliceProgress(_message.Message):
+    __slots__ = ("round", "positions", "loss", "peak_sessions")
+    class PositionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    positions: _containers.ScalarMap[int, int]
+    loss: float
+    peak_sessions: int
+    def __init__(self, round: _Optional[int] = ..., positions: _Optional[_Mapping[int, int]] = ..., loss: _Optional[float] = ..., peak_sessions: _Optional[int] = ...) -> None: ...
