@@ -1,1 +1,23 @@
-"""Node embeddings from edge tables, on Spark and a parameter server."""
+"""Node embeddings from edge tables, on Spark and a parameter server.
+
+The names in `__all__` are the public API; docs/reference.md lists them. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from psembed.psserver.errors import DivergedError, InputError, PsembedError, TierError
+
+if TYPE_CHECKING:
+    from psembed.pipeline.api import embed
+
+__all__ = ["DivergedError", "InputError", "PsembedError", "TierError", "embed"]
+
+# Imported on first use, so that a server never loads Spark.
+_LAZY = {"embed": "psembed.pipeline.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'psembed' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,46 @@
+"""What the pipeline asks of an algorithm."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pyspark.sql import DataFrame
+
+from psembed.pipeline.context import Context
+from psembed.psserver.client.job import Job
+from psembed.psserver.wire.tier_pb2 import StoreSpec
+from psembed.spark_jobs.checkpoints import Checkpoints
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job will ask of the tier."""
+
+    stores: dict[str, StoreSpec]
+    traffic: dict[str, float]  # expected bytes, by stage
+    working_bytes: int = 0  # of a server, beyond its stores: the messages that it has in hand
+
+
+@dataclass(frozen=True)
+class Model:
+    """A trained model. Its tables may read from the tier, so they are written before the job ends."""
+
+    embeddings: DataFrame
+    state: DataFrame
+    metric: str  # by which its vectors compare: "cosine" or "dot"
+    training: dict[str, Any]  # for the report
+    vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
+
+
+class Algorithm(Protocol):
+    """Making one prepares the input in Spark, and touches no server."""
+
+    facts: dict[str, Any]  # for the plan and the report: `nodes`, `edges`, `rows`, and whatever else it knows
+    fingerprint: int  # of the prepared input
+
+    def needs(self, servers: int, workers: int) -> Needs: ...
+
+    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+        """Load the stores and train. After a PartitionLostError it is called again, with a new job."""
+
+    def release(self) -> None:
+        """Free what it keeps in Spark."""

@@ -1,0 +1,71 @@
+"""Skip-gram as a stage of any algorithm that has walks, and on the user's own sequences."""
+
+from pyspark.sql import DataFrame
+
+from psembed.pipeline.algorithms.base import Model, Needs
+from psembed.pipeline.config import Settings
+from psembed.pipeline.context import Context
+from psembed.pipeline.progress import Reading
+from psembed.psserver.client.job import Job
+from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.specs import BLOCK_BYTES, NEGATIVES, default_slices
+from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
+from psembed.spark_jobs import export
+from psembed.spark_jobs.checkpoints import Checkpoints
+from psembed.spark_jobs.ingest.numbering import Nodes
+from psembed.spark_jobs.training.corpus import Corpus
+from psembed.spark_jobs.training.recipe import IN_FLIGHT_SHARE
+from psembed.spark_jobs.training.rounds import Training
+from psembed.spark_jobs.training.sequences import Sequences
+
+LEARNING_RATE = 0.2
+MESSAGE_COPIES = 8  # of a batch's products and logits, that a session's thread has in memory at its peak
+
+
+def skipgram_needs(settings: Settings, nodes: int, tokens: int, longest: int, servers: int, workers: int) -> Needs:
+    slices = settings.slices or default_slices(settings.dim, servers)
+    shape = SlicesSpec(nodes=nodes, dim=settings.dim, seed=settings.seed, ship_seconds=settings.sync_seconds)
+    slots = NEGATIVES + 2 * min(settings.window, longest - 1)
+    in_flight = min(int(tokens * IN_FLIGHT_SHARE) * slots, workers * BLOCK_BYTES)
+    return Needs(
+        {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
+        {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
+        in_flight * MESSAGE_COPIES * -(-slices // servers),
+    )
+
+
+def train_skipgram(
+    context: Context, job: Job, needs: Needs, checkpoints: Checkpoints, nodes: Nodes, corpus: Corpus
+) -> Model:
+    settings, link = context.settings, context.link
+    store = job.create_store("vectors", needs.stores["vectors"])
+    training, slices = Training(link, store, corpus, checkpoints, context.workers), SlicesClient(context.tier, store)
+
+    def gauge() -> Reading | None:
+        if seen := training.progress(slices):
+            return Reading(seen[0], seen[0] * training.expected_tokens, "tokens", f"loss {seen[1]:.3f}")
+        return None
+
+    with context.stage("train", gauge):
+        figures = training.run(settings.window, settings.learning_rate or LEARNING_RATE, settings.seed)
+    figures["slices"] = needs.stores["vectors"].partitions
+    return Model(export.embeddings(nodes, link, store), export.state(nodes, link, store), "cosine", figures)
+
+
+class SkipGram:
+    """The algorithm of `psembed train`."""
+
+    def __init__(self, walks: DataFrame, name: str, settings: Settings) -> None:
+        self._settings, self._corpus = settings, Sequences(walks, name, settings.window, settings.seed)
+        self.facts, self.fingerprint = self._corpus.facts, self._corpus.nodes.fingerprint
+
+    def needs(self, servers: int, workers: int) -> Needs:
+        corpus = self._corpus
+        return skipgram_needs(self._settings, corpus.nodes.count, corpus.tokens, corpus.longest, servers, workers)
+
+    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+        self._corpus.link = context.link
+        return train_skipgram(context, job, needs, checkpoints, self._corpus.nodes, self._corpus)
+
+    def release(self) -> None:
+        self._corpus.release()

@@ -1,0 +1,111 @@
+"""Every setting's default, check and help. Flags, config files and the Python API all come from here."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from psembed.psserver.errors import InputError, require
+from psembed.psserver.specs import MAX_DIM, MAX_REPLICAS, MAX_WINDOW
+from psembed.spark_jobs.sources.settings import SourceSettings
+
+MAX_WALK_LENGTH = 10_000
+RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
+
+
+class GraphSettings(BaseModel):
+    directed: bool = Field(False, description="Follow edges from src to dst only.")
+    repeats: Literal["sum", "max", "mean"] = Field("sum", description="How the weights of a repeated edge merge.")
+
+
+class WalkSettings(BaseModel):
+    walks_per_node: int = Field(10, ge=1, le=100_000, description="Walks that start from each node.")
+    walk_length: int = Field(80, ge=2, le=MAX_WALK_LENGTH, description="Nodes in a walk, the start included.")
+    p: float = Field(1.0, ge=1e-6, le=1e6, description="node2vec's return parameter: a step back weighs 1/p.")
+    q: float = Field(1.0, ge=1e-3, le=1e3, description="node2vec's in-out parameter: a step outward weighs 1/q.")
+
+
+class TrainSettings(BaseModel):
+    dim: int = Field(128, ge=1, le=MAX_DIM, description="Dimensions of a vector.")
+    window: int = Field(10, ge=1, le=MAX_WINDOW, description="Context nodes on each side of a node in a walk.")
+    learning_rate: float | None = Field(None, gt=0, le=1e38, description="Starting rate (default: the algorithm's).")
+    slices: int | None = Field(None, ge=1, le=64, description="Column slices (default: one a server, up to 8).")
+    run_id: str | None = Field(
+        None, pattern=RUN_ID, description="Name of the run; giving it again resumes the run (default: the time)."
+    )
+    checkpoint_seconds: float = Field(600, gt=0, description="Time between checkpoints.")
+    sync_seconds: float = Field(5, gt=0, le=86400, description="Time between updates of a slice's other copies.")
+
+
+class AlgorithmSettings(BaseModel):
+    algorithm: Literal["node2vec"] = Field("node2vec", description="The method; node2vec with p = q = 1 is DeepWalk.")
+
+
+class JobSettings(BaseModel):
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed of all randomness.")
+    servers: int = Field(2, ge=1, le=256, description="Parameter servers that the job starts for itself.")
+    ps: str | None = Field(
+        None, pattern=r"^\S+:\d{1,5}$", description="HOST:PORT of a standing tier's coordinator, to use instead."
+    )
+    replicas: int = Field(1, ge=1, le=MAX_REPLICAS, description="Copies of each partition, each on another server.")
+    workers: int | None = Field(None, ge=1, le=4096, description="Tasks that work at once (default: Spark's cores).")
+    timeout: float = Field(120, ge=1, le=86400, description="Seconds to wait for a server before giving up.")
+
+
+class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, GraphSettings, SourceSettings):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        require((self.slices or 1) <= self.dim, f"--slices {self.slices} is more than --dim {self.dim}")
+        require(
+            self.ps or self.replicas <= self.servers, f"--replicas {self.replicas} needs at least as many --servers"
+        )
+        return self
+
+    def of_result(self) -> dict[str, Any]:
+        """The settings that decide what is computed, as opposed to where and how fast."""
+        how = {*JobSettings.model_fields, "slices", "run_id", "checkpoint_seconds", "sync_seconds"} - {"seed"}
+        return self.model_dump(mode="json", exclude=how)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
+    """The settings in a YAML or JSON file, overridden by those `given`."""
+    stored = _read_config(file) if file else {}
+    try:
+        return Settings(**{**stored, **given})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        where = flag(name) if name in given else f"{file}: {name}"
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, Settings.model_fields, 1)
+            raise InputError(f"{where} is not a setting" + (f"; did you mean {close[0]}?" if close else "")) from None
+        raise InputError(f"{where} is {problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}") from None
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    """Values are read as text and converted by the schema: YAML's own guesses would turn a run id 010 into 8."""
+    try:
+        document = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not YAML or JSON: {' '.join(str(error).split())}") from None
+    if document is None:
+        return {}
+    require(isinstance(document, yaml.MappingNode), f"{file} should hold lines of `setting: value`")
+    values = {}
+    for key, value in document.value:
+        name, line = str(key.value).replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
+        require(name not in values, f"{line}: {name} is set twice")
+        require(isinstance(value, yaml.ScalarNode), f"{line}: {name} takes a single value")
+        values[name] = None if value.tag.endswith(":null") else value.value
+    return values

@@ -1,0 +1,44 @@
+"""Command-line flags made from the settings' schema."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from psembed.pipeline.config import flag, load_settings
+
+Command = Callable[..., None]
+
+
+def with_settings(*groups: type[BaseModel]) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting of `groups`, and `--config`; it receives the checked `settings`."""
+    fields = {name: field for group in groups for name, field in group.model_fields.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def checked(config: Path | None, **arguments: Any) -> None:
+            given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
+            command(settings=load_settings(given, config), **arguments)
+
+        for name, field in reversed(fields.items()):
+            checked = _option(name, field)(checked)
+        about = "YAML or JSON file of these settings, which flags override."
+        return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=about)(checked)
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> Any:
+    """Values stay text here, so that the schema alone converts and checks them."""
+    kinds, about = get_args(field.annotation) or (field.annotation,), str(field.description)
+    if bool in kinds:
+        return click.option(f"{flag(name)}/{flag(f'no_{name}')}", default=None, help=about)
+    if field.default is not None:
+        about += f"  [default: {field.default}]"
+    if get_origin(field.annotation) is Literal:
+        return click.option(flag(name), type=click.Choice(kinds), help=about)
+    return click.option(flag(name), metavar={int: "N", float: "X"}.get(kinds[0], "TEXT"), help=about)

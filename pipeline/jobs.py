@@ -1,0 +1,152 @@
+"""The order of stages in `run`, `walk`, `train` and `plan`."""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pyspark.sql import DataFrame, SparkSession
+
+from psembed.pipeline.algorithms import ALGORITHMS
+from psembed.pipeline.algorithms.base import Algorithm, Model, Needs
+from psembed.pipeline.algorithms.node2vec import Node2Vec
+from psembed.pipeline.algorithms.skipgram import SkipGram
+from psembed.pipeline.config import Settings
+from psembed.pipeline.context import Context
+from psembed.pipeline.plan import Room, describe_input, describe_needs, require_fit, server_bytes
+from psembed.pipeline.runs import Run
+from psembed.pipeline.status import tier_status
+from psembed.psserver.client.job import Job
+from psembed.psserver.launcher import local_capacity
+from psembed.spark_jobs.checkpoints import Checkpoints
+from psembed.spark_jobs.parquet import write_parquet
+from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
+from psembed.spark_jobs.sources.walks import read_walks
+
+log = logging.getLogger(__name__)
+
+A = TypeVar("A", bound=Algorithm)
+T = TypeVar("T")
+Edges = Sequence[str] | DataFrame
+
+
+class Trained(NamedTuple):
+    model: Model
+    report: dict[str, Any]
+    data_time: float | None
+
+
+def plan(spark: SparkSession, edges: Edges, settings: Settings, say: Callable[[str], None]) -> None:
+    """Say what was understood and what the job needs, and then refuse it if it does not fit."""
+    room = (
+        Room.of_tier(tier_status(settings.ps).map)
+        if settings.ps
+        else Room(settings.servers, local_capacity(settings.servers))
+    )
+    algorithm, _ = _ingest(spark, edges, settings, ALGORITHMS[settings.algorithm], say)
+    try:
+        _check(algorithm.needs(room.servers, spark.sparkContext.defaultParallelism), room, settings, say)
+    finally:
+        algorithm.release()
+
+
+def walk(context: Context, edges: Edges, out: Path) -> None:
+    """Write the walks to a new folder, which appears whole or not at all."""
+    settings, draft = context.settings, out.absolute().with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    with context.stage("ingest"):
+        algorithm, _ = _ingest(context.spark, edges, settings, Node2Vec, log.info)
+
+    def write(job: Job) -> None:
+        room = _room(context)
+        needs = _check(algorithm.needs_to_walk(room.servers), room, settings, log.info)
+        walks = algorithm.walks(context, job, needs)
+        try:
+            with context.stage("walk"):
+                write_parquet(walks, draft, floats=False)
+            draft.rename(out)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    try:
+        context.with_reloads("walk", write)
+    finally:
+        algorithm.release()
+    log.info("wrote %s", out)
+
+
+def embed_edges(context: Context, edges: Edges, run: Run, keep: Callable[[Model], None]) -> Trained:
+    """Train on an edge table, and hand the model to `keep` while the tier still holds it."""
+    settings = context.settings
+    with context.stage("ingest"):
+        algorithm, data_time = _ingest(context.spark, edges, settings, ALGORITHMS[settings.algorithm], log.info)
+    return Trained(*_train(context, algorithm, run, keep), data_time)
+
+
+def embed_walks(context: Context, inputs: Sequence[str], run: Run, keep: Callable[[Model], None]) -> Trained:
+    with context.stage("ingest"):
+        algorithm = SkipGram(read_walks(context.spark, inputs), ", ".join(inputs), context.settings)
+        for line in describe_input(algorithm.facts):
+            log.info(line)
+    return Trained(*_train(context, algorithm, run, keep), None)
+
+
+def _ingest(
+    spark: SparkSession,
+    edges: Edges,
+    settings: Settings,
+    prepare: Callable[[EdgeTable, Settings], A],
+    say: Callable[[str], None],
+) -> tuple[A, float | None]:
+    """The algorithm with its input prepared, and the time of the newest edge."""
+    table = read_edges(spark, edges, settings)
+    try:
+        for line in table.understood:
+            say(line)
+        algorithm = prepare(table, settings)
+    finally:
+        table.release()
+    for line in describe_input(algorithm.facts):
+        say(line)
+    return algorithm, table.latest_time
+
+
+def _room(context: Context) -> Room:
+    return Room.of_tier(context.tier.status().map)
+
+
+def _check(needs: Needs, room: Room, settings: Settings, say: Callable[[str], None]) -> Needs:
+    for line in describe_needs(needs, room):
+        say(line)
+    require_fit(needs, room, settings.replicas)
+    return needs
+
+
+def _train(
+    context: Context, algorithm: Algorithm, run: Run, keep: Callable[[Model], None]
+) -> tuple[Model, dict[str, Any]]:
+    settings = context.settings
+
+    def attempt(job: Job) -> Model:
+        model = algorithm.train(context, job, needs, checkpoints)
+        with context.stage("export"):
+            keep(model)
+        return model
+
+    try:
+        identity = {"input": algorithm.fingerprint, **settings.of_result()}
+        checkpoints = Checkpoints(context.spark, run.checkpoints, settings.checkpoint_seconds, identity)
+        room = _room(context)
+        needs = _check(algorithm.needs(room.servers, context.workers()), room, settings, log.info)
+        model = context.with_reloads(run.id.replace("+", "_").replace("=", "_"), attempt)
+    finally:
+        algorithm.release()
+    tier = {
+        "servers": room.servers,
+        "replicas": settings.replicas,
+        "reloads": context.reloads,
+        "estimated_bytes": server_bytes(needs, room.servers),
+        "peak_bytes": max((usage.peak_bytes for usage in context.tier.status().usage.values()), default=0),
+    }
+    return model, {**algorithm.facts, "stages": context.stage.figures, "training": model.training, "tier": tier}

@@ -1,0 +1,77 @@
+"""Reading a published run's vectors without Spark, a block at a time, and finding those most like one."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from psembed.pipeline.runs import Run
+from psembed.psserver.errors import InputError, require
+
+BLOCK_FLOATS = 4_000_000
+
+
+class Neighbour(NamedTuple):
+    id: str
+    type: str | None
+    score: float
+
+
+class Vectors:
+    def __init__(self, run: Run) -> None:
+        manifest = run.manifest()
+        assert manifest
+        self.run, self.typed, self.dim, self.metric = run, manifest["typed"], manifest["dim"], manifest["metric"]
+        self._files = sorted((run.folder / "embeddings").glob("*.parquet"))
+        try:
+            found = sum(pq.read_metadata(file).num_rows for file in self._files)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{run.folder} has a damaged file: {error}") from None
+        require(found == manifest["nodes"], f"{run.folder} has {found:,} of its {manifest['nodes']:,} vectors")
+
+    def blocks(self, node_type: str | None = None) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
+        """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
+        require(self.typed or node_type is None, f"the nodes of run {self.run.id} have no types")
+        types_seen, wanted_seen = set(), False
+        for file in self._files:
+            for batch in pq.ParquetFile(file).iter_batches(max(1, BLOCK_FLOATS // self.dim)):
+                if node_type is not None:
+                    types_seen.update(batch["type"].unique().to_pylist())
+                    batch = batch.filter(pc.equal(batch["type"], node_type))
+                if len(batch):
+                    wanted_seen = True
+                    types = batch["type"] if self.typed else pa.nulls(len(batch))
+                    yield (
+                        batch["id"].cast(pa.string()),
+                        types,
+                        batch["vector"].flatten().to_numpy().reshape(-1, self.dim),
+                    )
+        require(wanted_seen, f"no node has the type {node_type!r}; the types are {', '.join(sorted(types_seen))}")
+
+    def find(self, node_id: str, node_type: str | None) -> tuple[str | None, np.ndarray]:
+        """The type and vector of the one node with this id."""
+        found = {}
+        for ids, types, matrix in self.blocks(node_type):
+            for row in pc.indices_nonzero(pc.equal(ids, node_id)).to_pylist():
+                found[types[row].as_py()] = matrix[row].copy()
+        require(found, f"run {self.run.id} has no {node_type or 'node'} with the id {node_id!r}")
+        require(len(found) == 1, f"{node_id!r} is an id of the types {', '.join(sorted(map(str, found)))}; pass --type")
+        return found.popitem()
+
+    def similar(self, node_id: str, node_type: str | None, among: str | None, top: int) -> list[Neighbour]:
+        """The nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
+        own_type, query = self.find(node_id, node_type)
+        best: list[Neighbour] = []
+        for ids, types, matrix in self.blocks(among or own_type):
+            scores = matrix @ query
+            if self.metric == "cosine":
+                scores /= np.maximum(np.linalg.norm(matrix, axis=1) * np.linalg.norm(query), 1e-30)
+            rows = np.argsort(-scores, kind="stable")[: top + 1]
+            best += [Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows]
+            best = sorted((node for node in best if node[:2] != (node_id, own_type)), key=lambda node: -node.score)[
+                :top
+            ]
+        return best

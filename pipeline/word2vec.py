@@ -1,0 +1,46 @@
+"""Export in word2vec's formats, in which a key ends at the first space."""
+
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from psembed.pipeline.vectors import Vectors
+from psembed.psserver.errors import InputError
+
+_UNSAFE = re.compile(r"[\s%\x00-\x1f]")
+
+
+def key(node_id: str, node_type: str | None) -> str:
+    """`id`, or `type:id`, with white space and % escaped as in a URL, which `urllib.parse.unquote` reverses."""
+
+    def escape(text: str) -> str:
+        return _UNSAFE.sub(lambda match: quote(match[0]), text)
+
+    return escape(node_id) if node_type is None else f"{escape(node_type).replace(':', '%3A')}:{escape(node_id)}"
+
+
+def export_word2vec(vectors: Vectors, path: Path, node_type: str | None, binary: bool) -> tuple[int, int]:
+    """Write one type of node, under bare ids, or all. Returns how many vectors, and how many keys were escaped.
+
+    The vectors stream through, where gensim's writer would need them all in memory.
+    """
+    count, escaped = sum(len(ids) for ids, _, _ in vectors.blocks(node_type)), 0
+    draft, numbers = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}", " ".join(["%.9g"] * vectors.dim)
+    try:
+        with draft.open("wb") as file:
+            file.write(f"{count} {vectors.dim}\n".encode())
+            for ids, types, matrix in vectors.blocks(node_type):
+                for node_id, kind, row in zip(ids.to_pylist(), types.to_pylist(), matrix, strict=True):
+                    name = key(node_id, None if node_type else kind)
+                    escaped += "%" in name
+                    values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
+                    file.write(name.encode() + b" " + values + b"\n")
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return count, escaped

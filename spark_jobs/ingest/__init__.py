@@ -1,0 +1,1 @@
+"""From edge rows to a numbered graph on the tier."""

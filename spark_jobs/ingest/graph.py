@@ -1,0 +1,123 @@
+"""Edge rows to a graph for walking: loops and zero weights dropped, repeats merged, nodes numbered."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.ingest.numbering import Nodes, key_hash, node_key, number_nodes
+from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.tasks import partitions_for
+
+MERGES = {"sum": sql.sum, "max": sql.max, "mean": sql.avg}
+HUBS_SHOWN = 3
+
+
+@dataclass
+class Graph:
+    """`nodes.table` also has `sink`, and `degree`: the length of the node's list on the tier."""
+
+    nodes: Nodes
+    # A row for each ordered pair of nodes that a row of the input joins: `key`, `other`, and the merged weights
+    # of the edges `outward` and `inward`, null where there is none.
+    pairs: DataFrame
+    directed: bool
+    weighted: bool  # false if all edges weigh the same
+    edges: int
+    entries: int
+    facts: dict[str, Any]  # for the plan and the report
+
+    def release(self) -> None:
+        self.nodes.release()
+        self.pairs.unpersist()
+
+
+def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
+    directed = directed and not table.symmetric
+    pairs = _pairs(table, directed, repeats).persist()
+    edge = sql.xxhash64(
+        key_hash(sql.col("other"), table.typed),
+        *(sql.coalesce(sql.col(name), sql.lit(0)).cast("float") for name in ("outward", "inward")),
+    )
+    linked = sql.coalesce("outward", "inward").isNotNull()
+    out_degree, sink = sql.count("outward"), (sql.count("outward") == 0) & (sql.count("inward") > 0)
+    per_node = pairs.groupBy("key").agg(
+        # A node that nothing points to is still visited by the walks that start from it.
+        sql.when(sql.bool_or(linked), sql.coalesce(sql.sum("inward"), sql.lit(sys.float_info.min))).alias("visits"),
+        sql.bit_xor(sql.when(linked, edge)).alias("fingerprint"),
+        sink.alias("sink"),
+        sql.when(sink, sql.count("inward")).otherwise(out_degree).alias("degree"),
+        sql.count_if(linked).alias("neighbours"),
+        sql.min("outward").alias("lightest"),
+        sql.max("outward").alias("heaviest"),
+        sql.sum("loops").alias("loops"),
+        sql.sum("zeros").alias("zeros"),
+    )
+    aggregates = {
+        "entries": sql.sum("degree"),
+        "arcs": sql.sum(sql.when(~sql.col("sink"), sql.col("degree"))),
+        "sinks": sql.count_if("sink"),
+        "lightest": sql.min("lightest"),
+        "heaviest": sql.max("heaviest"),
+        "loops": sql.sum("loops"),
+        "zeros": sql.sum("zeros"),
+    }
+    nodes = number_nodes(per_node, table.typed, table.rows_kept, aggregates)
+    edges, loops, zeros = nodes.total("arcs") // (1 if directed else 2), nodes.total("loops"), nodes.total("zeros")
+    weights = {piece[name] for piece in nodes.pieces for name in ("lightest", "heaviest")} - {None}
+    graph = Graph(nodes, pairs, directed, len(weights) > 1, edges, nodes.total("entries"), {})
+    if not edges:
+        graph.release()
+        raise InputError(f"{table.name}: no edge is left, after {loops:,} self loops and {zeros:,} zero weights")
+    dropped = table.dropped | {"self_loop": loops, "zero_weight": zeros}
+    graph.facts = {
+        "nodes": nodes.count,
+        "edges": edges,
+        "directed": directed,
+        "weighted": graph.weighted,
+        "node_types": nodes.by_type,
+        "nodes_left_out": nodes.left_out,
+        "sinks": nodes.total("sinks"),
+        "hubs": _hubs(nodes),
+        "rows": {
+            "read": table.rows_read,
+            "used": edges,
+            "merged": table.rows_kept - loops - zeros - edges,
+            "dropped": {reason: count for reason, count in dropped.items() if count},
+        },
+    }
+    return graph
+
+
+def _pairs(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
+    src, dst = (node_key(end, f"{end}_type" if table.typed else None) for end in ("src", "dst"))
+
+    def seen_from(key: Column, other: Column, forward: bool) -> Column:
+        return sql.struct(key.alias("key"), other.alias("other"), sql.lit(forward).alias("forward"))
+
+    ends = table.rows.select(sql.inline(sql.array(seen_from(src, dst, True), seen_from(dst, src, False))), "weight")
+    forward, weight, loop = sql.col("forward"), sql.col("weight"), sql.col("key") == sql.col("other")
+
+    def merged(wanted: Column) -> Column:
+        total = MERGES[repeats](sql.when(wanted & ~loop & (weight > 0), weight))
+        return sql.when(total > sys.float_info.max, sys.float_info.max).otherwise(total)
+
+    return (
+        ends.repartition(partitions_for(ends.sparkSession, 2 * table.rows_kept), "key")  # serves both groupings
+        .groupBy("key", "other")
+        .agg(
+            merged(forward if directed else sql.lit(True)).alias("outward"),
+            merged(~forward if directed else sql.lit(True)).alias("inward"),
+            sql.count_if(forward & loop).alias("loops"),
+            sql.count_if(forward & ~loop & (weight == 0)).alias("zeros"),
+        )
+    )
+
+
+def _hubs(nodes: Nodes) -> list[dict[str, Any]]:
+    """The nodes with the most neighbours."""
+    largest = nodes.table.select(*nodes.key_columns, "neighbours").orderBy(sql.desc("neighbours"), "id")
+    return [row.asDict() for row in largest.take(HUBS_SHOWN)]

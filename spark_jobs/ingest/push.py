@@ -1,0 +1,61 @@
+"""Pushing a graph's adjacency lists to the tier, and counting them there."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from pyspark.sql import functions as sql
+
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.errors import TierError
+from psembed.psserver.specs import MAX_PARTITIONS
+from psembed.psserver.wire.tier_pb2 import GraphSpec, StoreSpec
+from psembed.spark_jobs.ingest.graph import Graph
+from psembed.spark_jobs.tasks import Batches, TierLink, partitions_for, run_on_partitions
+
+PARTITIONS_PER_SERVER = 4  # so that a server which joins has a share to take
+
+
+def graph_spec(graph: Graph, servers: int, replicas: int) -> StoreSpec:
+    shape = GraphSpec(nodes=graph.nodes.count, entries=graph.entries, weighted=graph.weighted)
+    return StoreSpec(partitions=min(servers * PARTITIONS_PER_SERVER, MAX_PARTITIONS), replicas=replicas, graph=shape)
+
+
+def push_graph(graph: Graph, link: TierLink, store: str) -> None:
+    def degrees(batches: Batches) -> None:
+        with link.connect() as tier:
+            client = GraphClient(tier, store)
+            for batch in batches:
+                client.push_degrees(*(column.to_numpy(zero_copy_only=False) for column in batch.columns))
+
+    def entries(batches: Batches) -> None:
+        with link.connect() as tier:
+            push_lists(GraphClient(tier, store), ([column.to_numpy() for column in batch.columns] for batch in batches))
+
+    nodes = graph.nodes.table
+    run_on_partitions(nodes.select("index", "degree", "sink"), degrees)
+    weight = sql.when(sql.col("sink"), sql.col("inward")).otherwise(sql.col("outward"))
+    lists = (
+        graph.pairs.join(nodes.select("key", sql.col("index").alias("node"), "sink"), "key")
+        .where(weight.isNotNull())
+        .join(nodes.select(sql.col("key").alias("other"), sql.col("index").alias("neighbour")), "other")
+        .select("node", "neighbour", weight.alias("weight"))
+        .repartition(partitions_for(nodes.sparkSession, graph.entries), "node")
+        .sortWithinPartitions("node", "neighbour")
+    )
+    run_on_partitions(lists, entries)
+    with link.connect() as tier:
+        counted = GraphClient(tier, store).seal()
+    if counted != (graph.nodes.count, graph.entries):
+        raise TierError(
+            f"the servers counted {counted[0]:,} nodes and {counted[1]:,} list entries, "
+            f"and Spark {graph.nodes.count:,} and {graph.entries:,}; did the input change during the run?"
+        )
+
+
+def push_lists(client: GraphClient, pieces: Iterable[list[np.ndarray]]) -> None:
+    """Push [nodes, neighbours, weights] pieces, sorted by node and neighbour. A list may span pieces."""
+    last_node, pushed = -1, 0
+    for nodes, neighbours, weights in pieces:
+        places = np.arange(len(nodes)) - np.searchsorted(nodes, nodes) + pushed * (nodes == last_node)
+        client.push_entries(nodes, places, neighbours, weights)
+        last_node, pushed = nodes[-1], places[-1] + 1

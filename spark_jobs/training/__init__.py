@@ -1,0 +1,1 @@
+"""Skip-gram on the tier's column slices."""

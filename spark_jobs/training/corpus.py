@@ -1,0 +1,76 @@
+"""Where the walks to train on come from, and the kind that `run` uses: made on the tier as they are needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from pyspark.sql import SparkSession
+
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.client.tier import Tier
+from psembed.spark_jobs.tasks import TierLink, run_tasks
+from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
+from psembed.spark_jobs.training.profile import Profile
+from psembed.spark_jobs.training.recipe import cut_into_pieces, piece_counts
+from psembed.spark_jobs.walks.walker import Walker
+
+SAMPLE_SHARE, SMALLEST_SAMPLE = 0.05, 4096
+
+
+class Corpus(Protocol):
+    @property
+    def elastic(self) -> bool:
+        """Whether the number of lanes may change from round to round."""
+
+    def profile(self) -> Profile: ...
+
+    def positions(self, lane: Lane) -> int:
+        """The sum of the positions at which the lanes of this lane's round end."""
+
+    def train_round(self, lane: Lane) -> list[LaneResult]:
+        """Run every lane of this lane's round, as one Spark job."""
+
+
+@dataclass(frozen=True)
+class GraphWalks:
+    """Walks 0 .. `total` on the graph in `store`, streamed into training and never kept."""
+
+    link: TierLink
+    store: str
+    walker: Walker
+    total: int
+    type_sizes: list[int]
+    elastic: bool = True
+
+    def profile(self) -> Profile:
+        count = min(self.total, self.walker.chunk, max(SMALLEST_SAMPLE, int(self.total * SAMPLE_SHARE)))
+        with self.link.connect() as tier:
+            sample = self.walker.walk(GraphClient(tier, self.store), 0, count, enter_sinks=True)
+        return replace(Profile.from_sample(*sample, self.total, self.type_sizes), longest=self.walker.length)
+
+    def positions(self, lane: Lane) -> int:
+        return self.total * self._pieces_each(lane) // lane.rounds
+
+    def train_round(self, lane: Lane) -> list[LaneResult]:
+        def work(number: int) -> LaneResult:
+            with self.link.connect() as tier:
+                return self.train_lane(tier, replace(lane, number=number))
+
+        return run_tasks(SparkSession.active(), lane.lanes, work)
+
+    def train_lane(self, tier: Tier, lane: Lane) -> LaneResult:
+        graph, each, chunk = GraphClient(tier, self.store), self._pieces_each(lane), self.walker.chunk
+        share = lane.round * lane.lanes + lane.number
+        first, end = (self.total * k // (lane.rounds * lane.lanes) for k in (share, share + 1))
+
+        def feed(position: int) -> Iterator[Pieces]:
+            for start in range(first + position // each // chunk * chunk, end, chunk):
+                walks = self.walker.walk(graph, start, min(chunk, end - start), enter_sinks=True)
+                yield Pieces((start - first) * each, walks.tokens, cut_into_pieces(walks.lengths, lane.recipe.window))
+
+        return lane.train(tier, feed, (end - first) * each)
+
+    def _pieces_each(self, lane: Lane) -> int:
+        """The positions set aside for a walk."""
+        return int(piece_counts(np.array(self.walker.length), lane.recipe.window))

@@ -1,0 +1,86 @@
+"""The driver's side of training: bounded rounds, one Spark job each, with checkpoints between them."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from psembed.psserver.client.slices import SlicesClient
+from psembed.spark_jobs import export
+from psembed.spark_jobs.checkpoints import Checkpoints
+from psembed.spark_jobs.tasks import TierLink
+from psembed.spark_jobs.training.corpus import Corpus
+from psembed.spark_jobs.training.lane import Lane
+from psembed.spark_jobs.training.loss import empty_curve, mean_losses
+from psembed.spark_jobs.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+LANE_TOKENS = 30_000_000  # in a round, at most
+SLOW_TOKENS_PER_SECOND = 250_000  # of one lane; shortens rounds where checkpoints are wanted more often
+
+
+@dataclass
+class Training:
+    link: TierLink
+    store: str
+    corpus: Corpus
+    checkpoints: Checkpoints
+    workers: Callable[[], int]  # asked before each round, since executors come and go
+    expected_tokens: float = 0
+    _lane: Lane | None = None
+
+    def run(self, window: int, rate: float, seed: int) -> dict[str, Any]:
+        """Train from the last checkpoint, or from the start, and return the figures for the report."""
+        profile = self.corpus.profile()
+        self.expected_tokens = profile.tokens
+        saved = self.checkpoints.load()
+        if saved:
+            cursor = saved.cursor
+            log.info("resuming from the checkpoint after round %d of %d", cursor["round"], cursor["rounds"])
+            export.push_rows(saved.rows, self.link, self.store)
+        else:
+            cursor = {"round": 0, "workers": self.workers(), "tokens": 0, "curve": empty_curve().tolist()}
+        recipe = Recipe.derive(profile, window, rate, seed, cursor["workers"])
+        lanes = recipe.lanes(cursor["workers"])
+        lane_tokens = min(LANE_TOKENS, self.checkpoints.every * SLOW_TOKENS_PER_SECOND)
+        rounds = cursor.setdefault("rounds", math.ceil(profile.tokens / lanes / max(lane_tokens, recipe.in_flight)))
+        resumed_at, peak = cursor["round"], 0
+        with self.link.connect() as tier:
+            slices = SlicesClient(tier, self.store)
+            if not saved:
+                hubs, history = profile.damping(recipe.in_flight)
+                slices.write(hubs, None, history)
+            for number in range(resumed_at, rounds):
+                lanes = recipe.lanes(self.workers()) if self.corpus.elastic else lanes
+                self._lane = Lane(self.store, recipe, number, rounds, 0, lanes)
+                results = self.corpus.train_round(self._lane)
+                slices.flush()
+                peak = max(peak, slices.progress().peak_sessions)
+                cursor["round"] = number + 1
+                cursor["tokens"] += sum(result.tokens for result in results)
+                cursor["curve"] = np.sum([cursor["curve"], *(result.curve for result in results)], axis=0).tolist()
+                if self.checkpoints.due():
+                    self.checkpoints.save(export.pull_rows(self.link, self.store, slices.nodes), cursor)
+        losses = mean_losses(np.array(cursor["curve"]))
+        return {
+            "tokens": cursor["tokens"],
+            "loss": losses[-1] if losses else None,
+            "loss_curve": losses,
+            "rounds": rounds,
+            "resumed_at_round": resumed_at,
+            "tokens_in_flight": recipe.in_flight,
+            "workers": lanes,
+            "peak_sessions": peak,
+        }
+
+    def progress(self, slices: SlicesClient) -> tuple[float, float] | None:
+        """The share of the run that is done and the recent loss, as the first slice sees them. For another thread."""
+        lane, seen = self._lane, slices.progress()
+        if lane is None:
+            return None
+        within = sum(seen.positions.values()) / max(1, self.corpus.positions(lane)) if seen.round == lane.round else 0
+        return (lane.round + min(1, within)) / lane.rounds, seen.loss

@@ -1,0 +1,120 @@
+"""The user's own sequences as a corpus, for `psembed train`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pyspark import TaskContext
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.ingest.numbering import node_key, number_nodes
+from psembed.spark_jobs.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
+from psembed.spark_jobs.training.profile import MAX_HUBS, Profile, bucket_bounds
+from psembed.spark_jobs.training.recipe import piece_length
+
+
+class Sequences:
+    """Numbers the ids in `walks`, which has a column `walk` and perhaps `types`. Set `link` before training."""
+
+    elastic = False  # the pieces are dealt to the lanes once
+    link: TierLink
+
+    def __init__(self, walks: DataFrame, name: str, window: int, seed: int) -> None:
+        typed, size = "types" in walks.columns, sql.size("walk").cast("long")
+        self._seed = seed
+        self._dealt: dict[int, DataFrame] = {}
+        self._walks = walks.withColumn("sequence", sql.monotonically_increasing_id()).persist()
+        pieces = sql.ceil(size / piece_length(window))
+        totals = self._walks.agg(
+            sql.count("*").alias("read"),
+            sql.count_if(size > 1).alias("used"),
+            sql.sum(sql.when(size > 1, size)).alias("tokens"),
+            sql.sum(sql.when(size > 1, pieces)).alias("pieces"),
+            sql.max(size).alias("longest"),
+        ).collect()[0]
+        if not totals.used:
+            self._walks.unpersist()
+            raise InputError(f"{name}: none of its {totals.read:,} sequences has two ids or more")
+        self.tokens, self._pieces, self.longest = totals.tokens, totals.pieces, totals.longest
+        zipped = sql.arrays_zip(sql.col("walk").alias("id"), *([sql.col("types").alias("type")] if typed else []))
+        self._tokens = self._walks.select(
+            "sequence", size.alias("size"), pieces.alias("pieces"), sql.posexplode(zipped).alias("step", "node")
+        ).select(
+            "sequence",
+            "step",
+            "size",
+            sql.floor(sql.col("step") * sql.col("pieces") / sql.col("size")).alias("piece"),
+            node_key("node.id", "node.type" if typed else None).alias("key"),
+        )
+        trains = sql.col("size") > 1
+        per_node = self._tokens.groupBy("key").agg(
+            sql.sum(sql.when(trains, 1)).alias("visits"),
+            sql.bit_xor(sql.xxhash64("sequence", "step")).alias("fingerprint"),
+        )
+        self.nodes = number_nodes(per_node, typed, self.tokens // 10, {})
+        dropped = {"too_short": totals.read - totals.used} if totals.used < totals.read else {}
+        self.facts: dict[str, Any] = {
+            "nodes": self.nodes.count,
+            "edges": totals.tokens - totals.used,  # steps from one id to the next
+            "node_types": self.nodes.by_type,
+            "nodes_left_out": self.nodes.left_out,
+            "rows": {"read": totals.read, "used": totals.used, "merged": 0, "dropped": dropped},
+        }
+
+    def profile(self) -> Profile:
+        bounds, nodes = bucket_bounds(self.nodes.type_sizes), self.nodes.table.select("index", "visits")
+
+        def count(batches: Batches) -> np.ndarray:
+            visits = np.zeros(len(bounds) - 1)
+            for batch in batches:
+                buckets = np.searchsorted(bounds, batch[0].to_numpy(), "right") - 1
+                visits += np.bincount(buckets, batch[1].to_numpy(), len(visits))
+            return visits
+
+        shares = np.sum(run_on_partitions(nodes, count), axis=0) / self.tokens
+        hubs = nodes.orderBy(sql.desc("visits"), "index").limit(MAX_HUBS).toArrow()
+        return Profile(self.tokens, self.longest, bounds, shares, hubs[0].to_numpy(), hubs[1].to_numpy() / self.tokens)
+
+    def positions(self, lane: Lane) -> int:
+        return self._pieces // lane.rounds
+
+    def train_round(self, lane: Lane) -> list[LaneResult]:
+        link = self.link
+
+        def work(batches: Batches) -> LaneResult:
+            tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.int64)]
+            for batch in batches:
+                tokens.append(batch[0].flatten().to_numpy())
+                lengths.append(batch[0].value_lengths().to_numpy())
+            pieces, context = Pieces(0, np.concatenate(tokens), np.concatenate(lengths)), TaskContext.get()
+            assert context
+            own = replace(lane, number=context.partitionId() % lane.lanes)
+            with link.connect() as tier:
+                return own.train(tier, lambda _: iter([pieces]), len(pieces.lengths))
+
+        first = lane.round * lane.lanes
+        return run_on_partitions(self._deal(lane.rounds * lane.lanes), work, range(first, first + lane.lanes))
+
+    def release(self) -> None:
+        self.nodes.release()
+        for cached in (self._walks, *self._dealt.values()):
+            cached.unpersist()
+
+    def _deal(self, partitions: int) -> DataFrame:
+        """The pieces as indexes, shuffled, with one partition for each lane of each round."""
+        if partitions not in self._dealt:
+            self._dealt[partitions] = (
+                self._tokens.where(sql.col("size") > 1)
+                .join(self.nodes.table.select("key", "index"), "key")
+                .withColumn("order", sql.xxhash64(sql.lit(self._seed), "sequence", "piece"))
+                .repartition(partitions, "order")
+                .groupBy("order", "sequence", "piece")
+                .agg(sql.sort_array(sql.collect_list(sql.struct("step", "index")))["index"].alias("tokens"))
+                .sortWithinPartitions("order")
+                .select("tokens")
+                .persist()
+            )
+        return self._dealt[partitions]

@@ -1,0 +1,1 @@
+"""Random walks as batched queries to the tier."""

@@ -1,0 +1,100 @@
+"""DeepWalk and node2vec walks for thousands of walkers at once, with one request a server a step."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.kernels.hashing import shuffled
+from psembed.psserver.specs import MAX_WALKERS
+from psembed.psserver.wire.graph_pb2 import StepRequest
+
+CHUNK_TOKENS = 4_000_000
+
+
+class Walks(NamedTuple):
+    tokens: np.ndarray  # int32: the walks end to end
+    lengths: np.ndarray
+
+
+@dataclass(frozen=True)
+class Walker:
+    """Walks are numbered: each run of `nodes` numbers starts one walk from every node, in a shuffled order.
+
+    A walk depends on the graph, the seed and its number, and on nothing else.
+    """
+
+    length: int
+    p: float
+    q: float
+    seed: int
+
+    @property
+    def chunk(self) -> int:
+        """How many walks to make at once."""
+        return min(MAX_WALKERS, max(1, CHUNK_TOKENS // self.length))
+
+    @property
+    def bytes_per_step(self) -> float:
+        """By the sizes in graph.proto, in a graph with few triangles."""
+        if self.p == self.q == 1:
+            return 10
+        trials, checked = max(1, self.q), 1 - min(self.q, 1 / self.q)
+        return trials * (19 + 9 * checked)
+
+    def walk(self, graph: GraphClient, first: int, count: int, *, enter_sinks: bool = False) -> Walks:
+        """Walks first .. first + count. They end early at a sink.
+
+        One that starts at a sink has a single token, which trains nothing. With `enter_sinks` it becomes a step
+        into the sink instead, so that every sink is trained, however rarely other walks reach it.
+        """
+        header = StepRequest(seed=self.seed, first_walk=first, p=self.p, q=self.q)
+        steps = np.full((self.length, count), -1, np.int32)  # negative from a walk's end on
+        steps[0] = shuffled(self.seed, first, count, graph.nodes)
+        second_order = self.p != 1 or self.q != 1
+        _first_order(graph, header, steps[:2] if second_order else steps)
+        if second_order and self.length > 2:
+            _second_order(graph, header, steps)
+        if enter_sinks:
+            stuck = np.flatnonzero(steps[1] < 0)
+            steps[0, stuck], steps[1, stuck] = ~steps[1, stuck], steps[0, stuck]
+        by_walk = np.ascontiguousarray(steps.T)
+        made = by_walk >= 0
+        return Walks(by_walk[made], np.count_nonzero(made, axis=1))
+
+
+def _first_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
+    walkers, here = np.arange(steps.shape[1]), steps[0]
+    for step in range(1, len(steps)):
+        header.draw = step
+        here = steps[step, walkers] = graph.step(header, {"nodes": here, "walkers": walkers}).nodes
+        if here.min() < 0:
+            walkers, here = walkers[here >= 0], here[here >= 0]
+            if not len(walkers):
+                return
+
+
+def _second_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
+    """Rejection sampling, each walker at its own pace: in a request it either asks for a candidate or checks one."""
+    length, count = steps.shape
+    flat, draws = steps.reshape(-1), np.full(count, 2, np.uint32)
+    at = np.arange(count) + count  # where in `flat` each walker stands
+    moving, checking, candidates = np.flatnonzero(steps[1] >= 0), np.zeros(0, np.int64), np.zeros(0, np.int32)
+    while len(moving) or len(checking):
+        here = at[moving]
+        answers = graph.step(
+            header,
+            {"nodes": flat[here], "previous": flat[here - count], "walkers": moving, "draws": draws[moving]},
+            {"sources": flat[at[checking] - count], "targets": candidates},
+        )
+        draws[moving] += 1
+        kept, sure = answers.exists == (header.q > 1), ~answers.unsure & (answers.nodes >= 0)
+        advanced = np.concatenate([moving[sure], checking[kept]])
+        at[advanced] += count
+        flat[at[advanced]] = np.concatenate([answers.nodes[sure], candidates[kept]])
+        moving, checking, candidates = (
+            np.concatenate([advanced[at[advanced] < (length - 1) * count], checking[~kept]]),
+            moving[answers.unsure],
+            answers.nodes[answers.unsure],
+        )
