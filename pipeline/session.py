@@ -2,20 +2,23 @@
 
 import logging
 import os
-import shlex
 import shutil
 import sys
-from pathlib import Path
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import psutil
+from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from psembed.psserver.errors import InputError
 
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
+_GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
 
 
-def start_spark(workers: int, verbose: bool = False) -> SparkSession:
+def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     """Start local Spark with one slot a worker, or join the session that spark-submit has set up."""
     builder = SparkSession.builder.appName("psembed")
     if "PYSPARK_GATEWAY_PORT" in os.environ:
@@ -23,29 +26,42 @@ def start_spark(workers: int, verbose: bool = False) -> SparkSession:
     _require_java()
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    java_options = ["-XX:+UseParallelGC", "-XX:-UsePerfData"]
-    if not verbose:
-        java_options.append(f"-Dlog4j2.configurationFile={Path(__file__).with_name('log4j2.properties').as_uri()}")
-        for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
-            logging.getLogger(name).disabled = True
     config = {
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
         "spark.driver.memory": f"{max(1024, psutil.virtual_memory().total // 4 >> 20)}m",
-        "spark.driver.extraJavaOptions": shlex.join(java_options),
+        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -XX:-UsePerfData",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": str(min(workers, os.cpu_count() or 1) * 2),
         "spark.sql.session.timeZone": "UTC",
+        "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
         "spark.python.sql.dataFrameDebugging.enabled": "false",
     }
-    return builder.config(map=dict(config)).getOrCreate()
+    for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+        logging.getLogger(name).disabled = not verbose
+    with nullcontext() if verbose else _silent_children():
+        return builder.config(map=dict(config)).getOrCreate()
+
+
+@contextmanager
+def _silent_children() -> Iterator[None]:
+    """Processes started in the block write their errors to a nameless file. No logging setting quiets the JVM."""
+    with tempfile.TemporaryFile() as sink:
+        ours = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        except PySparkRuntimeError:
+            sink.seek(0)
+            said = " ".join(sink.read(400).decode(errors="replace").split())
+            raise InputError(f"Spark did not start ({said}); it needs Java 17 or later: {_GET_JAVA}") from None
+        finally:
+            os.dup2(ours, 2)
+            os.close(ours)
 
 
 def _require_java() -> None:
     home = os.environ.get("JAVA_HOME")
     if not shutil.which(f"{home}/bin/java" if home else "java"):
         where = f"JAVA_HOME ({home}) holds no bin/java" if home else "there is no java on the PATH"
-        raise InputError(
-            f"Spark needs Java 17 or later, and {where}; install it with "
-            "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
-        )
+        raise InputError(f"Spark needs Java 17 or later, and {where}; install it with {_GET_JAVA}")
