@@ -10,11 +10,12 @@ from psembed.psserver.errors import DivergedError, InputError, PsembedError, Tie
 
 if TYPE_CHECKING:
     from psembed.pipeline.api import embed
+    from psembed.psserver.client.tables import Tables
 
-__all__ = ["DivergedError", "InputError", "PsembedError", "TierError", "embed"]
+__all__ = ["DivergedError", "InputError", "PsembedError", "Tables", "TierError", "embed"]
 
 # Imported on first use, so that a server never loads Spark.
-_LAZY = {"embed": "psembed.pipeline.api"}
+_LAZY = {"Tables": "psembed.psserver.client.tables", "embed": "psembed.pipeline.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ MAX_WINDOW = 128
 MAX_PIECE = 1024  # tokens of a walk that train together
 MAX_PARTITIONS = 4096
 MAX_REPLICAS = 5
+MAX_TABLE_WIDTH = 2**16
+MAX_TABLE_WORKERS = 4096
 MAX_WALKERS = 2**16  # in one Step request
 BLOCK_BYTES = 2 << 20  # what senders cut their messages to
 MAX_MESSAGE_BYTES = 16 << 20
@@ -48,6 +50,10 @@ def graph_rows(nodes: int, partitions: int, index: int) -> int:
     return len(range(index, nodes, partitions))
 
 
+def table_keys(keys: int, partitions: int, index: int) -> range:
+    return range(keys * index // partitions, keys * (index + 1) // partitions)
+
+
 def _graph_bytes(spec: StoreSpec, index: int) -> int:
     graph = spec.graph
     require(0 < graph.nodes <= MAX_NODES, f"a graph has 1 to {MAX_NODES:,} nodes, not {graph.nodes:,}")
@@ -66,7 +72,24 @@ def _slice_bytes(spec: StoreSpec, index: int) -> int:
     return slices.nodes * (2 * 4 * width + 2 * 4 + 1)  # U and V, their histories, and a mark of change
 
 
-_SIZES: dict[str, Callable[[StoreSpec, int], int]] = {"graph": _graph_bytes, "slices": _slice_bytes}
+def _table_bytes(spec: StoreSpec, index: int) -> int:
+    table = spec.table
+    require(spec.partitions <= table.keys, f"{table.keys:,} keys cannot be cut into {spec.partitions} partitions")
+    require(table.keys <= MAX_NODES * spec.partitions, f"a table's partition has at most {MAX_NODES:,} keys")
+    require(0 < table.width <= MAX_TABLE_WIDTH, f"a table is 1 to {MAX_TABLE_WIDTH:,} wide, not {table.width:,}")
+    require(0 <= table.state_width <= MAX_TABLE_WIDTH, f"a table's state is 0 to {MAX_TABLE_WIDTH:,} wide")
+    require(0 < table.workers <= MAX_TABLE_WORKERS, f"a table has 1 to {MAX_TABLE_WORKERS:,} workers")
+    require(table.staleness >= 0, "staleness is 0 or more")
+    require(0 < table.patience_seconds <= 86400, "patience is more than 0 seconds, and at most a day")
+    require(table.ByteSize() <= 4096, "the update function's name and parameters are too long")
+    return len(table_keys(table.keys, spec.partitions, index)) * (4 * (table.width + table.state_width) + 1)
+
+
+_SIZES: dict[str, Callable[[StoreSpec, int], int]] = {
+    "graph": _graph_bytes,
+    "slices": _slice_bytes,
+    "table": _table_bytes,
+}
 
 
 def partition_bytes(spec: StoreSpec) -> list[int]:

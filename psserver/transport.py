@@ -13,13 +13,13 @@ from google.protobuf.message_factory import GetMessageClass
 
 from psembed.psserver.errors import InputError, PsembedError, TierError, TryAgainError
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
-from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tier_pb2
+from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tables_pb2, tier_pb2
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.5  # how often a waiting caller asks whether the wait is still worth it
 METHODS: dict[str, MethodDescriptor] = {
     method.name: method
-    for module in (tier_pb2, graph_pb2, slices_pb2, replication_pb2)
+    for module in (tier_pb2, graph_pb2, slices_pb2, tables_pb2, replication_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

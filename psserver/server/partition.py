@@ -94,6 +94,9 @@ class Partition:
             followers = [*placement.copies[1:], *(c for c in placement.joining if c.serial in self._following)]
             if followers:
                 self._ship_changes(placement.epoch, followers)
+            else:  # a later copy is filled whole; marks kept for it would make one shipment of the whole store
+                with self.locked() as store:
+                    store.take_changed()
             self._shipments_done = self._shipments_begun
 
     def fill(self, copy: Copy) -> None:
@@ -160,7 +163,7 @@ class Partition:
                 with answers_from(copy.server):
                     for block in ask(self._sender(placement.epoch, copy), timeout=TAKE_OVER_TIMEOUT):
                         unsettled.append(unpack_indexes(block.rows, np.int64, "rows", len(store.changed)))
-            store.changed[np.concatenate(unsettled)] = True
+            store.mark_changed(np.unique(np.concatenate(unsettled)))
             self._led_epoch, self._following = placement.epoch, set()
         return placement
 
@@ -179,7 +182,7 @@ class Partition:
             for shipment in shipments:
                 self._send(epoch, followers, shipment)
         except BaseException:
-            store.changed[rows] = True
+            store.mark_changed(rows)
             raise
 
     def _send(self, epoch: int, copies: list[Copy], parts: list[Shipment]) -> None:

@@ -12,16 +12,18 @@ from psembed.psserver import transport
 from psembed.psserver.errors import TierError
 from psembed.psserver.server import services
 from psembed.psserver.server.holdings import Holdings
+from psembed.psserver.server.tables import table_methods
 from psembed.psserver.server.upkeep import Upkeep
 from psembed.psserver.stores.base import Store
 from psembed.psserver.stores.graph import GraphStore
 from psembed.psserver.stores.slices import SliceStore
+from psembed.psserver.stores.table import TableStore
 from psembed.psserver.wire.tier_pb2 import Server, StoreSpec
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.25
-STORES: dict[str, Callable[[StoreSpec, int], Store]] = {"graph": GraphStore, "slices": SliceStore}
+STORES: dict[str, Callable[[StoreSpec, int], Store]] = {"graph": GraphStore, "slices": SliceStore, "table": TableStore}
 
 
 def make_store(spec: StoreSpec, index: int) -> Store:
@@ -45,6 +47,7 @@ def run_server(
         server,
         services.graph_methods(holdings)
         | services.slice_methods(holdings, long_calls)
+        | table_methods(holdings, long_calls)
         | services.replication_methods(holdings),
     )
     announce(address)

@@ -44,6 +44,10 @@ class Store:
         """Adopt the primary's summary, after checking it."""
         raise NotImplementedError
 
+    def mark_changed(self, rows: np.ndarray) -> None:
+        """Have these rows, each named once, go with the next shipment."""
+        self.changed[rows] = True
+
     def take_changed(self) -> np.ndarray:
         """The changed rows, which count as unchanged from here on."""
         rows = np.flatnonzero(self.changed)

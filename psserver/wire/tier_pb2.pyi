@@ -39,17 +39,46 @@ class SlicesSpec(_message.Message):
     ship_seconds: float
     def __init__(self, nodes: _Optional[int] = ..., dim: _Optional[int] = ..., seed: _Optional[int] = ..., ship_seconds: _Optional[float] = ...) -> None: ...
 
+class TableSpec(_message.Message):
+    __slots__ = ("keys", "width", "update", "parameters", "state_width", "workers", "staleness", "patience_seconds")
+    class ParametersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    STATE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STALENESS_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    keys: int
+    width: int
+    update: str
+    parameters: _containers.ScalarMap[str, float]
+    state_width: int
+    workers: int
+    staleness: int
+    patience_seconds: float
+    def __init__(self, keys: _Optional[int] = ..., width: _Optional[int] = ..., update: _Optional[str] = ..., parameters: _Optional[_Mapping[str, float]] = ..., state_width: _Optional[int] = ..., workers: _Optional[int] = ..., staleness: _Optional[int] = ..., patience_seconds: _Optional[float] = ...) -> None: ...
+
 class StoreSpec(_message.Message):
-    __slots__ = ("partitions", "replicas", "graph", "slices")
+    __slots__ = ("partitions", "replicas", "graph", "slices", "table")
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     partitions: int
     replicas: int
     graph: GraphSpec
     slices: SlicesSpec
-    def __init__(self, partitions: _Optional[int] = ..., replicas: _Optional[int] = ..., graph: _Optional[_Union[GraphSpec, _Mapping]] = ..., slices: _Optional[_Union[SlicesSpec, _Mapping]] = ...) -> None: ...
+    table: TableSpec
+    def __init__(self, partitions: _Optional[int] = ..., replicas: _Optional[int] = ..., graph: _Optional[_Union[GraphSpec, _Mapping]] = ..., slices: _Optional[_Union[SlicesSpec, _Mapping]] = ..., table: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("server", "serial")

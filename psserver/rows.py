@@ -1,0 +1,68 @@
+"""A table's keys and rows as they cross the wire: key lists are known by their hash, and zeros are left out."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from psembed.psserver.arrays import unpack
+from psembed.psserver.errors import require
+from psembed.psserver.wire.tables_pb2 import Matrix
+
+T = TypeVar("T")
+
+DIGEST_BYTES = 16
+KEY_CACHE_BYTES = 8 << 20  # for each partition
+_ENTRY_BYTES = 320  # what Python spends on an entry of the cache, beside the list
+
+
+def digest_of(key_list: bytes) -> bytes:
+    return hashlib.blake2b(key_list, digest_size=DIGEST_BYTES).digest()
+
+
+class RecentLists(Generic[T]):
+    """What is known of the key lists that were used last. Client and server each keep one, and so forget alike."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def get(self, digest: bytes) -> T | None:
+        with self._lock:
+            if digest not in self._entries:
+                return None
+            self._entries.move_to_end(digest)
+            return self._entries[digest][0]
+
+    def add(self, digest: bytes, value: T, list_bytes: int) -> None:
+        with self._lock:
+            if digest not in self._entries:
+                self._entries[digest] = value, list_bytes + _ENTRY_BYTES
+                self._bytes += list_bytes + _ENTRY_BYTES
+            while self._bytes > KEY_CACHE_BYTES:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+
+
+def pack_matrix(rows: np.ndarray) -> Matrix:
+    """Leaves the zeros out if that makes the message smaller."""
+    entries = np.ascontiguousarray(rows, np.float32).ravel()
+    present = entries != 0
+    if 4 * (len(entries) - np.count_nonzero(present)) <= len(entries) // 8 + 8:
+        return Matrix(values=entries.tobytes())
+    return Matrix(values=entries[present].tobytes(), present=np.packbits(present).tobytes())
+
+
+def unpack_matrix(matrix: Matrix, rows: int, width: int) -> np.ndarray:
+    """May be read-only. The caller bounds `rows` and `width`."""
+    size, bits = rows * width, matrix.present
+    if not bits:
+        return unpack(matrix.values, np.float32, "values", size).reshape(rows, width)
+    require(
+        len(bits) == -(-size // 8), f"`present` has {len(bits)} bytes, which is not a bit for each of {size} values"
+    )
+    present = np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(np.bool_)
+    entries = np.zeros(size, np.float32)
+    entries[present] = unpack(matrix.values, np.float32, "values", int(np.count_nonzero(present)))
+    return entries.reshape(rows, width)
