@@ -26,7 +26,7 @@ class Ring:
         """For each partition, the servers that should hold it, the primary first.
 
         Copies are dealt a rank at a time, primaries first. At each rank no server gets more than one partition
-        above any other, save where it already has a copy. Within that bound a partition stays with its
+        above any other. Within that bound a partition stays with its
         `holders`, so that little moves; otherwise it goes to the next server of the ring with room.
         """
         orders = [self.clockwise(f"{store}#{index}") for index in range(len(holders))]
@@ -40,17 +40,24 @@ class Ring:
 
     def _deal(self, preferences: list[list[list[str]]]) -> dict[int, str]:
         """Give each partition the first server with room in its list, trying each set of lists in turn."""
-        count = len(preferences[0])
-        share, extra = divmod(count, len(self.servers))
+        allowed = preferences[-1]
+        share, extra = divmod(len(allowed), len(self.servers))
         load: Counter[str] = Counter()
         dealt: dict[int, str] = {}
+
+        def with_room(names: list[str]) -> str | None:
+            spare = sum(count > share for count in load.values()) < extra
+            return next((name for name in names if load[name] < share + spare), None)
+
         for lists in preferences:
             for index, names in enumerate(lists):
-                name = next((name for name in names if load[name] < share + (extra > 0)), None)
-                if index not in dealt and name:
-                    extra -= load[name] == share
-                    load[name] += 1
+                if index not in dealt and (name := with_room(names)):
                     dealt[index] = name
-        for index in set(range(count)) - set(dealt):  # its only server with room has a copy already
-            dealt[index] = min(preferences[-1][index], key=load.__getitem__)
+                    load[name] += 1
+        for index in sorted(set(range(len(allowed))) - set(dealt)):
+            # Each server with room has a copy of this one already, so it takes the place of one that can go there.
+            other = next((k for k in dealt if dealt[k] in allowed[index] and with_room(allowed[k])), index)
+            name = with_room(allowed[other]) or min(allowed[index], key=load.__getitem__)
+            dealt[index], dealt[other] = dealt.get(other, name), name
+            load[name] += 1
         return dealt

@@ -129,9 +129,9 @@ def dots(
 
 
 @inline
-def _adagrad(rows: Any, history: Any, node: Any, matrix: int, steps: Any, row: int, rate: Any, columns: int) -> None:
+def _adagrad(rows: Any, history: Any, node: Any, matrix: int, steps: Any, row: int, rate: Any, gain: Any) -> None:
     width = rows.shape[2]
-    total = history[at(node), matrix] + squared_length(steps, row * width, width) / F(columns)
+    total = history[at(node), matrix] + squared_length(steps, row * width, width) * gain
     history[at(node), matrix] = total
     add_row(rows, (np.int64(node) * 2 + matrix) * width, rate / np.sqrt(total), steps, row * width, width)
 
@@ -145,7 +145,7 @@ def adjust(
     negatives: np.ndarray,
     window: int,
     logits: np.ndarray,
-    columns: int,
+    gain: np.float32,
     rate: np.float32,
     decay: np.float32,
 ) -> None:
@@ -153,7 +153,7 @@ def adjust(
 
     A context at distance d has the error (1 - sigmoid) / d. With w the sum of 1 / d over a token's contexts, each
     negative has the error -sigmoid * w / NEGATIVES. A row's gradient g is the sum of error * the other row, less
-    decay * w * itself for a token; then history += mean(g ** 2), and row += rate * g / sqrt(history).
+    decay * w * itself for a token; then history += gain * sum(g ** 2), and row += rate * g / sqrt(history).
     `logits` holds the summed dot products as int8, viewed as uint8.
     """
     width, slots, noise_nodes = rows.shape[2], NEGATIVES + 2 * window, negatives.ravel()
@@ -199,12 +199,12 @@ def adjust(
                 add_row(step_u, r * width, shrink, u, (i + r + window) * width, width)
                 add_row(step_v, r * width, shrink, v, (i + r + window) * width, width)
             for r in range(min(TILE, n - i)):
-                _adagrad(rows, history, tokens[at(start + i + r)], U, step_u, r, rate, columns)
-                _adagrad(rows, history, tokens[at(start + i + r)], V, step_v, r, rate, columns)
+                _adagrad(rows, history, tokens[at(start + i + r)], U, step_u, r, rate, gain)
+                _adagrad(rows, history, tokens[at(start + i + r)], V, step_v, r, rate, gain)
         for k in range(0, NEGATIVES, TILE):
             _prefetch_rows(rows, history, noise_nodes, (walk + 1) * NEGATIVES + k, TILE, V)
             for c in range(0, width, 16):
                 product16(step_v, c, width, g, window * stride + k, 1, stride, u, window * width + c, width, n)
             for r in range(TILE):
-                _adagrad(rows, history, noise_nodes[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, columns)
+                _adagrad(rows, history, noise_nodes[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
         start += n

@@ -39,6 +39,9 @@ class SliceStore(Store):
         slices = spec.slices
         columns = slice_columns(slices.dim, spec.partitions, index)
         self.ship_seconds, self._columns = slices.ship_seconds, len(columns)
+        # A history grows by the whole gradient's squared length over 128, as far as this slice's columns tell it.
+        # So a step is as long at any dimension, and with any slicing.
+        self._gain = np.float32(slices.dim / len(columns) / 128)
         self._rows = _aligned_zeros(slices.nodes, 2, whole_lines(len(columns)))
         # The bound is 8 / dim at 128 dimensions, and gives rows the same starting length at any other.
         skipgram.initialise(self._rows, slices.seed, columns.start, len(columns), (0.5 / slices.dim) ** 0.5)
@@ -93,7 +96,7 @@ class SliceStore(Store):
             progress.positions[opening.lane] = batch.position + len(batch.lengths)
             progress.loss += (update.loss - progress.loss) * (0.05 if progress.loss else 1)
         rate, decay = np.float32(update.rate), np.float32(opening.decay)
-        skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._columns, rate, decay)
+        skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
         self.changed[batch.tokens] = self.changed[batch.negatives] = True
 
     def read(self, request: pb.RowsRequest) -> pb.Rows:
