@@ -2,6 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from psembed.psserver.client.job import Job
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.launcher import LocalTier
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -20,3 +24,23 @@ def data():
     if not (SHARED / "data").is_dir():
         pytest.skip("the public graphs are not in ../shared/data")
     return SHARED / "data"
+
+
+@pytest.fixture(scope="session")
+def standing():
+    """Two servers and a coordinator that no test harms."""
+    with LocalTier(2) as local:
+        local.wait_until_ready()
+        yield local
+
+
+@pytest.fixture
+def tier(standing):
+    with Tier(standing.address, timeout=60) as connection:
+        yield connection
+
+
+@pytest.fixture
+def job(tier):
+    with Job(tier, "test") as opened:
+        yield opened

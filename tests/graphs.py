@@ -1,0 +1,56 @@
+"""Graphs with known structure, and a way onto the tier that needs no Spark."""
+
+import uuid
+
+import numpy as np
+
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.wire.tier_pb2 import GraphSpec, SlicesSpec, StoreSpec
+from psembed.spark_jobs.ingest.push import push_lists
+
+
+def communities(nodes, groups=8, degree=12, outside=0.25, seed=0):
+    """Distinct undirected edges with hubs at the low numbers. Node n is in the group n % groups."""
+    random = np.random.default_rng(seed)
+    src = np.repeat(np.arange(nodes), degree // 2)
+    group = np.where(random.random(len(src)) < outside, random.integers(groups, size=len(src)), src % groups)
+    dst = (random.random(len(src)) ** 2 * (nodes // groups)).astype(int) * groups + group
+    return np.unique(np.sort(np.c_[src, dst][src != dst], axis=1), axis=0)
+
+
+def agreement(nodes, vectors, groups=8):
+    """The share of nodes that are nearest to the centre of their own group."""
+    unit = vectors - vectors.mean(axis=0)
+    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+    own = np.asarray(nodes).astype(int) % groups
+    centres = np.stack([unit[own == group].mean(axis=0) for group in range(groups)])
+    return np.mean((unit @ centres.T).argmax(axis=1) == own)
+
+
+def both_ways(edges):
+    return np.r_[edges, edges[:, ::-1]]
+
+
+def load_graph(job, arcs, weights=None, partitions=3, replicas=1, between=lambda: None):
+    """Put directed arcs on the tier, and return the store's name. `between` is called halfway."""
+    weighted, nodes = weights is not None, arcs.max() + 1
+    weights = np.asarray(weights, float) if weighted else np.ones(len(arcs))
+    sinks = np.bincount(arcs[:, 0], minlength=nodes) == 0
+    into_sinks = sinks[arcs[:, 1]]
+    arcs, weights = np.r_[arcs, arcs[into_sinks, ::-1]], np.r_[weights, weights[into_sinks]]
+    order = np.lexsort(arcs.T[::-1])
+    shape = GraphSpec(nodes=nodes, entries=len(arcs), weighted=weighted)
+    store = job.create_store(uuid.uuid4().hex, StoreSpec(partitions=partitions, replicas=replicas, graph=shape))
+    client = GraphClient(job.tier, store)
+    client.push_degrees(np.arange(nodes), np.bincount(arcs[:, 0]), sinks)
+    between()
+    push_lists(client, ([*arcs[part].T, weights[part]] for part in np.array_split(order, 2)))
+    assert client.seal() == (nodes, len(arcs))
+    return store
+
+
+def new_slices(job, nodes, dim=32, slices=2, replicas=1, ship_seconds=0.5):
+    shape = SlicesSpec(nodes=nodes, dim=dim, seed=1, ship_seconds=ship_seconds)
+    store = job.create_store(uuid.uuid4().hex, StoreSpec(partitions=slices, replicas=replicas, slices=shape))
+    return SlicesClient(job.tier, store)

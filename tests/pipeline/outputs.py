@@ -1,0 +1,41 @@
+"""Writing inputs and reading published runs as a user would, with no help from psembed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from tests.graphs import agreement
+
+COMMAND = Path(sys.executable).with_name("psembed")
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def write_edges(path, edges):
+    path.write_text("src,dst\n" + "".join(f"{a},{b}\n" for a, b in edges), encoding="utf-8")
+    return path
+
+
+def latest(out):
+    return out / "runs" / (out / "LATEST").read_text().strip()
+
+
+def report(out):
+    return json.loads((latest(out) / "report.json").read_text())
+
+
+def vectors(out):
+    table = pq.read_table(latest(out) / "embeddings")
+    return table["id"].to_pylist(), np.array(table["vector"].to_pylist(), np.float32)
+
+
+def communities_found(out):
+    return agreement(*vectors(out))
+
+
+def micro_f1(data, name, out):
+    scorer = [sys.executable, data.parent / "tools/score.py", out, data / name / "labels.tsv.gz"]
+    return json.loads(subprocess.check_output(scorer))["micro_f1"]
