@@ -10,17 +10,15 @@ import gzip
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from psembed.pipeline.runs import Run
+from benchmarks.commands import run_psembed, timed
 
 PEERS = Path(sys.prefix, "peers")
 DIM, WALKS, LENGTH, WINDOW = 128, 10, 80, 10
@@ -31,14 +29,6 @@ logging.basicConfig()
 logging.getLogger("gensim").setLevel("INFO")
 pecanpy.cli.main()
 """
-
-
-def timed(*command: object) -> tuple[float, str]:
-    began = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - began, done.stderr
 
 
 def pecanpy(edges: Path, folder: Path, cores: int) -> dict[str, float]:
@@ -65,10 +55,9 @@ def pecanpy(edges: Path, folder: Path, cores: int) -> dict[str, float]:
 
 
 def psembed(edges: Path, folder: Path, cores: int, walks: int = WALKS, length: int = LENGTH) -> dict[str, float]:
-    flags = {"dim": DIM, "walks-per-node": walks, "walk-length": length, "window": WINDOW, "workers": cores}
-    command = [Path(sys.prefix, "bin/psembed"), "run", edges, "--out", folder / "psembed", "--servers", 2]
-    seconds, _ = timed(*command, *(f"--{name}={value}" for name, value in flags.items()))
-    report = json.loads((Run.published(folder / "psembed").folder / "report.json").read_bytes())
+    seconds, report = run_psembed(
+        edges, folder / "psembed", dim=DIM, walks_per_node=walks, walk_length=length, window=WINDOW, workers=cores
+    )
     stage, tokens = report["stages"]["train"], report["training"]["tokens"]
     return {
         "command_seconds": seconds,

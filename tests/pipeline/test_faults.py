@@ -72,9 +72,13 @@ class Running:
 
     def leader(self, index=0):
         """The server that leads a slice, or else the graph's partition of that number."""
-        status = self.tier.status()
-        store = status.map.stores[max(status.map.stores)]
-        return psutil.Process(status.usage[store.partitions[index].copies[0].server].pid)
+
+        def pid():  # 0 until a restarted coordinator has heard from the server
+            status = self.tier.status()
+            store = status.map.stores[max(status.map.stores)]
+            return status.usage[store.partitions[index].copies[0].server].pid
+
+        return psutil.Process(self.until(pid))
 
     def until_whole(self):
         def whole():
@@ -131,7 +135,7 @@ def edges(tmp_path):
 
 
 def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path):
-    with Running(edges, tmp_path / "out", *TWO_COPIES, "--dim", 48, "--walks-per-node", 25) as job:
+    with Running(edges, tmp_path / "out", *TWO_COPIES, "--dim", 48, "--walks-per-node", 20) as job:
         job.until_pushing()
         job.kill_server()
         job.until_trained(5000)
@@ -147,7 +151,7 @@ def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path)
 
 
 def test_one_copy_resumes_from_its_checkpoint_after_a_lost_server_and_a_killed_driver(edges, tmp_path):
-    out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 1.5)
+    out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 2, "--walk-length", 60)
     with Running(edges, out, *flags) as job:
         job.until_said("saved a checkpoint")
         job.leader().kill()
@@ -160,7 +164,7 @@ def test_one_copy_resumes_from_its_checkpoint_after_a_lost_server_and_a_killed_d
     with Running(edges, out, *flags, "--servers", 1) as job:
         training = job.finish()["training"]
     assert 0 < training["resumed_at_round"] < training["rounds"]
-    assert training["tokens"] == 8000 * 10 * 80
+    assert training["tokens"] == 8000 * 10 * 60
     assert communities_found(out) > 0.95
     assert not (out / "checkpoints").exists()
 

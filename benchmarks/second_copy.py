@@ -1,0 +1,27 @@
+"""Time the main job with one copy and with two, in turns, on three servers.
+
+python -m benchmarks.second_copy EDGES
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.commands import run_psembed
+
+TURNS = 2
+
+
+def main(edges: Path) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        for replicas in (1, 2) * TURNS:
+            seconds, report = run_psembed(edges, Path(out), servers=3, replicas=replicas)
+            push, train = report["stages"]["push"], report["stages"]["train"]
+            print(
+                f"copies: {replicas}, command {seconds:.1f} s, training {train['seconds']:.1f} s, "
+                f"pushed {push['bytes'] / 2**20:.1f} MiB, server peak {report['tier']['peak_bytes'] / 2**20:.0f} MiB"
+            )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
