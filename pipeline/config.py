@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -41,7 +41,15 @@ class TrainSettings(BaseModel):
 
 
 class AlgorithmSettings(BaseModel):
-    algorithm: Literal["node2vec"] = Field("node2vec", description="The method; node2vec with p = q = 1 is DeepWalk.")
+    algorithm: Literal["node2vec", "mf"] = Field(
+        "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
+    )
+    epochs: int = Field(20, ge=1, le=100_000, description="mf: passes over the ratings.")
+    staleness: Annotated[int, Field(ge=0, lt=2**31)] | Literal["unbounded"] = Field(
+        3, description="mf: clocks by which a worker may lead the slowest, or unbounded."
+    )
+    regularisation: float = Field(1.0, ge=0, le=1e6, description="mf: multiplies the penalty on the factors.")
+    holdout: float = Field(0.05, ge=0, le=0.5, description="mf: share of the ratings kept from training, for the RMSE.")
 
 
 class JobSettings(BaseModel):
@@ -64,7 +72,15 @@ class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, Grap
         require(
             self.ps or self.replicas <= self.servers, f"--replicas {self.replicas} needs at least as many --servers"
         )
+        if self.algorithm == "mf":
+            require(self.dim >= 3, "--algorithm mf needs a --dim of 3 or more: two columns hold the biases")
+            require(not self.half_life, "--half-life would change the ratings of --algorithm mf; use --since")
+            require(not self.sequences, "--algorithm mf needs ratings, and --sequences makes edges that have none")
         return self
+
+    @property
+    def ends_differ(self) -> bool:
+        return self.algorithm == "mf"
 
     def of_result(self) -> dict[str, Any]:
         """The settings that decide what is computed, as opposed to where and how fast."""

@@ -90,7 +90,7 @@ def read_edges(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings:
             _account(edges, judged, tables, roles, settings, period)
             if settings.sequences:
                 _link(edges)
-            elif not edges.typed:
+            elif not (edges.typed or settings.ends_differ):
                 for ends in {(role.src.name, role.dst.name) for role in roles}:
                     if names.are_different_kinds(*ends):
                         refuse_shared_ids(name, edges.rows, *ends)
