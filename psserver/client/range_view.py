@@ -49,7 +49,7 @@ class RangeView:
         """Send this range's share of the `number`th push of a clock."""
         for count, piece in enumerate(self.range.pieces(keys)):
             position = pb.Position(clock=clock, push=number, piece=count)
-            self._send(*self._filter(keys[piece], rows[piece]), position)
+            self._send(keys[piece], self._filter(keys[piece], rows[piece]), position)
 
     def flush(self, clock: int, number: int) -> None:
         """Send all that was held back, as a push."""
@@ -77,10 +77,13 @@ class RangeView:
             self._cache.rows["last_clock"][places] = last_clock
         return rows
 
-    def _filter(self, keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What to send now, of these updates and those held back for the same keys. The rest is held back."""
+    def _filter(self, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """What to send now, of these updates and those held back for the same keys.
+
+        The rest goes as zeros, which cost a bit each. Leaving out whole rows would make each list of keys a new one.
+        """
         if self._significant is None:
-            return keys, rows
+            return rows
         places = self._held.places(keys)
         pending = self._held.rows[places] + rows
         chosen = np.asarray(self._significant(keys, pending))
@@ -91,12 +94,9 @@ class RangeView:
         sent = np.where(chosen.reshape(len(keys), -1), pending, np.float32(0))
         self._held.rows[places] = rest = pending - sent
         self._held.remove(places[~rest.any(axis=1)])
-        wanted = sent.any(axis=1)
-        return keys[wanted], sent[wanted]
+        return sent
 
     def _send(self, keys: np.ndarray, rows: np.ndarray, position: pb.Position) -> None:
-        if not len(keys):
-            return
         request = partial(pb.PushRequest, worker=self._worker, position=position, update=pack_matrix(rows))
         reply = self.range.call_with_keys("Push", request, keys)
         cached, places = self._cache.find(keys)

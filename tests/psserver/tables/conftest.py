@@ -20,7 +20,7 @@ def fussy(values, state, pushed):
 
 
 @pytest.fixture(scope="package")
-def tier(tmp_path_factory):
+def servers(tmp_path_factory):
     """Two servers, with a package of update functions that this process cannot import."""
     site = tmp_path_factory.mktemp("site")
     (site / "my_updates.py").write_text(PLUGIN)
@@ -38,6 +38,6 @@ def tier(tmp_path_factory):
 
 
 @pytest.fixture
-def tables(tier):
-    with Tables(tier.address, timeout=20) as connection:
+def tables(servers):
+    with Tables(servers.address, timeout=20) as connection:
         yield connection

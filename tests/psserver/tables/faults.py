@@ -15,6 +15,7 @@ from psembed import Tables
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.errors import TryAgainError
 from psembed.psserver.launcher import LocalTier
+from tests.processes import eventually
 
 FAULTS = ("kill", "pause", "drain", "join", "coordinator")
 SERVERS, WORKERS, KEYS, PUSHES = 4, 3, 48, 2
@@ -57,7 +58,7 @@ class Cluster:
                 for p in self.placements(store)
             )
 
-        wait_until(whole)
+        eventually(whole)
 
     def strike(self, fault, store, replicas, rng):
         """Hit as many copies of one partition as it can spare; a second blow lands during the recovery."""
@@ -73,7 +74,7 @@ class Cluster:
             os.kill(live[victims[0]].pid, signal.SIGSTOP)
             try:
                 if rng.random() < 0.75:
-                    wait_until(lambda: victims[0] not in self.processes())
+                    eventually(lambda: victims[0] not in self.processes())
                 time.sleep(rng.uniform(0, 0.8))
             finally:
                 os.kill(live[victims[0]].pid, signal.SIGCONT)
@@ -96,13 +97,6 @@ class Cluster:
         for process in list(self.processes().values())[SERVERS:]:
             process.terminate()
             process.wait(60)
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.03)
 
 
 def lose_replies(tier, rng, tally):
@@ -149,7 +143,7 @@ class Trial:
 
     def let_run(self, clocks):
         goal = min(self.begun) + clocks
-        wait_until(lambda: min(self.begun) >= goal or self.ending.is_set())
+        eventually(lambda: min(self.begun) >= goal or self.ending.is_set())
 
     def _count(self, worker, me, rng, tally):
         update = np.eye(WORKERS)[me]

@@ -1,0 +1,75 @@
+"""Held-out RMSE of `--algorithm mf` with its defaults, against baselines tuned on the held-out ratings themselves.
+
+python -m benchmarks.mf_quality RATINGS SPLIT.parquet
+"""
+
+import sys
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from pyspark.ml.recommendation import ALS
+from pyspark.sql import SparkSession
+
+from benchmarks.mf_split import Split
+from psembed import embed
+from psembed.pipeline.config import load_settings
+from psembed.pipeline.session import start_spark
+from psembed.spark_jobs.factorisation.ratings import build_ratings
+from psembed.spark_jobs.sources.edges import read_edges
+
+HOLDOUT = 0.1
+
+
+def als(
+    spark: SparkSession, split: Split, base: np.ndarray, rank: int, penalty: float, nonnegative: bool
+) -> np.ndarray:
+    """ALS on what `base` leaves of the ratings. A user or an item that it has not seen gets the mean of that."""
+    rest = pd.DataFrame({"user": split.user, "item": split.item, "rating": split.rating - base})[~split.held]
+    learner = ALS(
+        rank=rank, regParam=penalty, nonnegative=nonnegative, maxIter=10, numUserBlocks=1, numItemBlocks=1, seed=0
+    )
+    model = learner.fit(spark.createDataFrame(rest).coalesce(1))
+
+    def rows(factors: pd.DataFrame, ids: np.ndarray) -> np.ndarray:
+        return pd.DataFrame(np.stack(factors.features), factors.id).reindex(ids).to_numpy()
+
+    products = rows(model.userFactors.toPandas(), split.user) * rows(model.itemFactors.toPandas(), split.item)
+    return base + np.nan_to_num(products.sum(axis=1), nan=rest.rating.mean())
+
+
+def main(path: str, split_path: str) -> None:
+    spark = start_spark(2)
+    edges = read_edges(spark, [path], load_settings({"algorithm": "mf"}))
+    pairs = build_ratings(edges, HOLDOUT).pairs.selectExpr("user.id src", "item.id dst", "rating", "held").toPandas()
+    pairs = pairs.sort_values(["src", "dst"], ignore_index=True)
+    pairs["user"], pairs["item"] = pd.factorize(pairs.src)[0], pd.factorize(pairs.dst)[0]
+    pairs["item"] = np.random.default_rng(0).permutation(pairs["item"].max() + 1)[pairs["item"]]
+    pairs.to_parquet(split_path)
+    split = Split(pairs)
+    mean, biases = np.full(len(pairs), split.mean), split.bias_only()
+    print(f"{split.held.sum()} held out; mean {split.rmse(mean):.4f}; biases {split.rmse(biases):.4f}", flush=True)
+
+    vectors = embed(edges.rows, algorithm="mf", holdout=HOLDOUT).toPandas().set_index(["type", "id"]).vector
+    users, items = np.stack(vectors["user"][pairs.src].to_numpy()), np.stack(vectors["item"][pairs.dst].to_numpy())
+    predicted = (users * items).sum(axis=1)
+    gain = ((biases - split.rating) ** 2 - (predicted - split.rating) ** 2)[split.held] / (2 * split.rmse(biases))
+    error = gain.std() / len(gain) ** 0.5
+    print(f"psembed {split.rmse(predicted):.4f}; gain on biases {gain.mean():.4f} +- {error:.4f}", flush=True)
+
+    grids = {
+        "as given": (0 * mean, [1, 4, 32], [0.1, 0.2, 0.4], False),
+        "as given, with non-negative factors": (0 * mean, [1, 4], [0.15, 0.3, 0.6], True),
+        "less the mean": (mean, [4, 32], [0.15, 0.3, 0.6], False),
+        "less the biases": (biases, [32], [0.3, 0.6, 1.2], False),
+    }
+    for name, (base, ranks, penalties, nonnegative) in grids.items():
+        scores = {
+            pair: round(split.rmse(als(spark, split, base, *pair, nonnegative)), 4)
+            for pair in product(ranks, penalties)
+        }
+        print(f"ALS on ratings {name}: {min(scores.values())}, by rank and regParam {scores}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
