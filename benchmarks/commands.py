@@ -9,6 +9,7 @@ from typing import Any
 
 from psembed.pipeline.config import flag
 from psembed.pipeline.runs import Run
+from psembed.spark_jobs.storage import LocalPlace
 
 
 def timed(*command: object) -> tuple[float, str]:
@@ -23,4 +24,4 @@ def run_psembed(edges: Path, out: Path, **settings: object) -> tuple[float, dict
     """The seconds and the report of the installed `psembed run`."""
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     seconds, _ = timed(Path(sys.prefix, "bin/psembed"), "run", edges, "--out", out, *flags)
-    return seconds, json.loads((Run.published(out).folder / "report.json").read_bytes())
+    return seconds, json.loads((Run.published(LocalPlace(out)).folder / "report.json").read())

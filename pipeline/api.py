@@ -1,5 +1,6 @@
 """The Python API: a DataFrame of edges in, a DataFrame of vectors out."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from psembed.pipeline.publishing import publish_run
 from psembed.pipeline.runs import Run, new_run_id
 from psembed.psserver.errors import require
 from psembed.spark_jobs.parquet import read_parquet
+from psembed.spark_jobs.storage import LocalPlace
+from psembed.spark_jobs.tasks import runs_locally
 
 
 def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> DataFrame:
@@ -23,13 +26,14 @@ def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> D
     """
     require(isinstance(edges, DataFrame), "`edges` should be a Spark DataFrame of a classic session, not Spark Connect")
     checked, spark = load_settings(settings), edges.sparkSession
-    opening = open_context(checked, lambda: spark)
     if out is not None:
         origin = {"command": "run", "inputs": []}
-        run = publish_run(out, checked, origin, opening, lambda context, *rest: jobs.embed_edges(context, edges, *rest))
+        run = publish_run(spark, out, checked, origin, lambda context, *rest: jobs.embed_edges(context, edges, *rest))
         return read_parquet(spark, run.folder / "embeddings")
+    if not runs_locally(spark):  # no folder is shared with the executors, so there are no checkpoints
+        checked = checked.model_copy(update={"checkpoint_seconds": math.inf})
     kept: list[DataFrame] = []
-    with tempfile.TemporaryDirectory(prefix="psembed-") as scratch, opening as context:
-        run = Run(Path(scratch), new_run_id())
+    with tempfile.TemporaryDirectory(prefix="psembed-") as scratch, open_context(spark, checked) as context:
+        run = Run(LocalPlace(Path(scratch)), new_run_id())
         jobs.embed_edges(context, edges, run, lambda model: kept.append(model.embeddings.localCheckpoint()))
     return kept[-1]

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,6 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from psembed.psserver.errors import InputError, require
 from psembed.psserver.specs import MAX_DIM, MAX_REPLICAS, MAX_WINDOW
 from psembed.spark_jobs.sources.settings import SourceSettings
+
+if TYPE_CHECKING:
+    from psembed.psserver.access import Access
 
 MAX_WALK_LENGTH = 10_000
 RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
@@ -52,7 +55,21 @@ class AlgorithmSettings(BaseModel):
     holdout: float = Field(0.05, ge=0, le=0.5, description="mf: share of the ratings kept from training, for the RMSE.")
 
 
-class JobSettings(BaseModel):
+class AccessSettings(BaseModel):
+    token_file: str | None = Field(None, description="File that holds the tier's token.")
+    tls_ca: str | None = Field(None, description="Use TLS, and trust peers by the authority in this PEM file.")
+    tls_cert: str | None = Field(None, description="PEM file of this side's certificate.")
+    tls_key: str | None = Field(None, description="PEM file of that certificate's key.")
+    tls_name: str | None = Field(None, description="Name that peers' certificates must have (default: their host).")
+    mutual_tls: bool = Field(False, description="As a server, refuse clients without a trusted certificate.")
+
+    def access(self) -> "Access":
+        from psembed.psserver.access import Access  # gRPC is slow to import
+
+        return Access.load(**self.model_dump(include=set(AccessSettings.model_fields)))
+
+
+class JobSettings(AccessSettings):
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of all randomness.")
     servers: int = Field(2, ge=1, le=256, description="Parameter servers that the job starts for itself.")
     ps: str | None = Field(

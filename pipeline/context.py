@@ -9,13 +9,19 @@ from pyspark.sql import SparkSession
 from rich.console import Console
 
 from psembed.pipeline.config import Settings
+from psembed.pipeline.plan import Room
 from psembed.pipeline.report import Stages
 from psembed.pipeline.status import tier_status
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.errors import PartitionLostError, require
 from psembed.psserver.launcher import LocalTier
-from psembed.spark_jobs.tasks import TierLink, runs_locally
+from psembed.psserver.machine import release
+from psembed.psserver.serving import Endpoint
+from psembed.psserver.transport import address_of
+from psembed.psserver.wire.tier_pb2 import TierMap
+from psembed.spark_jobs.executors import ExecutorServers, check_reach, check_release
+from psembed.spark_jobs.tasks import TierLink, runs_locally, slots
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +30,29 @@ MAX_RELOADS = 5
 
 
 class Context:
-    def __init__(self, spark: SparkSession, settings: Settings, address: str, terminal: Console | None) -> None:
-        self.spark, self.settings = spark, settings
-        self.link = TierLink(spark, address, settings.timeout)
-        self.tier = Tier(address, settings.timeout)  # the driver's own connection; its traffic is not counted
-        self.stage = Stages(spark, lambda: self.link.traffic, terminal)
+    """`muster` brings the job's own servers up to strength; it is given the driver's connection."""
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        settings: Settings,
+        link: TierLink,
+        muster: Callable[[Tier], None],
+        terminal: Console | None,
+    ) -> None:
+        self.spark, self.settings, self.link, self._muster = spark, settings, link, muster
+        self.tier = Tier(link.address, settings.timeout, link.access)  # the driver's own; its traffic is not counted
+        self.stage = Stages(spark, lambda: link.traffic, terminal)
         self.reloads = 0
 
     def workers(self) -> int:
         """The tasks to run at once: as many as asked for, if Spark has the slots now."""
-        context = self.spark.sparkContext
-        slots = max(1, context.defaultParallelism // int(context.getConf().get("spark.task.cpus") or 1))
-        return min(self.settings.workers or slots, slots)
+        available = slots(self.spark)
+        return min(self.settings.workers or available, available)
+
+    def room(self) -> Room:
+        self._muster(self.tier)
+        return Room.of_tier(self.tier.status().map)
 
     def with_reloads(self, label: str, work: Callable[[Job], T]) -> T:
         """Do `work` under a job's lease, and again under a new one if the tier loses a partition of it."""
@@ -48,25 +65,47 @@ class Context:
                         raise
                     self.reloads += 1
                     log.warning("%s; loading again, from the last checkpoint if there is one", error)
+            self._muster(self.tier)
 
 
 @contextmanager
-def open_context(
-    settings: Settings, spark: Callable[[], SparkSession], terminal: Console | None = None
-) -> Iterator[Context]:
-    """Start the job's own servers, unless it has a standing tier. They load while `spark` starts."""
+def open_context(spark: SparkSession, settings: Settings, terminal: Console | None = None) -> Iterator[Context]:
+    """Connect to the standing tier, or start the job's own: beside the driver, or on a cluster's executors."""
+    access, local = settings.access(), runs_locally(spark)
+    if not local:
+        check_release(spark)
     with ExitStack() as stack:
-        own = None if settings.ps else stack.enter_context(LocalTier(settings.servers))
+        muster: Callable[[Tier], None]
         if settings.ps:
-            tier_status(settings.ps)
-        session = spark()
-        require(
-            runs_locally(session),
-            f"the Spark master is {session.sparkContext.master}, but the servers listen on loopback only, "
-            "so the executors must be on this machine; use a local or local-cluster master",
-        )
-        if own:
-            own.wait_until_ready()
-        context = Context(session, settings, own.address if own else str(settings.ps), terminal)
+            _check_servers(tier_status(settings.ps, access).map)
+            link, muster = TierLink(spark, settings.ps, settings.timeout, access), lambda _: None
+        else:
+            count, endpoint = (settings.servers, None) if local else (0, _beside_driver(spark))
+            own = stack.enter_context(LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint))
+            link = TierLink(spark, own.address, settings.timeout, own.access)
+            muster = (
+                (lambda _: own.wait_until_ready()) if local else ExecutorServers(spark, link, settings.servers).ensure
+            )
+        context = Context(spark, settings, link, muster, terminal)
         stack.enter_context(context.tier)
+        if not local:  # local servers go on loading while the input is read
+            check_reach(spark, link)
+            if not settings.ps:
+                muster(context.tier)
+                check_reach(spark, link)
         yield context
+
+
+def _beside_driver(spark: SparkSession) -> Endpoint:
+    """Executors reach the driver, so they can reach a coordinator that listens where it does."""
+    config = spark.sparkContext.getConf()
+    host = str(config.get("spark.driver.host"))
+    return Endpoint(config.get("spark.driver.bindAddress") or host, advertise=host)
+
+
+def _check_servers(tier_map: TierMap) -> None:
+    for server in tier_map.servers:
+        require(
+            server.release == release(),
+            f"the driver runs psembed {release()}, and server {address_of(server.name)} runs {server.release}",
+        )

@@ -1,34 +1,33 @@
 """The order of stages in `run`, `walk`, `train` and `plan`."""
 
 import logging
-import shutil
-import uuid
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.pipeline.algorithms import ALGORITHMS
-from psembed.pipeline.algorithms.base import Algorithm, Model, Needs
+from psembed.pipeline.algorithms.base import Algorithm, Model
 from psembed.pipeline.algorithms.node2vec import Node2Vec
 from psembed.pipeline.algorithms.skipgram import SkipGram
 from psembed.pipeline.config import Settings
 from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Room, describe_input, describe_needs, require_fit, server_bytes
+from psembed.pipeline.plan import Needs, Room, describe_input, describe_needs, require_fit, server_bytes
 from psembed.pipeline.runs import Run
 from psembed.pipeline.status import tier_status
 from psembed.psserver.client.job import Job
-from psembed.psserver.launcher import local_capacity
+from psembed.psserver.errors import require
 from psembed.spark_jobs.checkpoints import Checkpoints
+from psembed.spark_jobs.executors import capacity_for, check_shared
 from psembed.spark_jobs.parquet import write_parquet
 from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
 from psembed.spark_jobs.sources.walks import read_walks
+from psembed.spark_jobs.storage import Place
+from psembed.spark_jobs.tasks import slots
 
 log = logging.getLogger(__name__)
 
 A = TypeVar("A", bound=Algorithm)
-T = TypeVar("T")
 Edges = Sequence[str] | DataFrame
 
 
@@ -40,34 +39,37 @@ class Trained(NamedTuple):
 
 def plan(spark: SparkSession, edges: Edges, settings: Settings, say: Callable[[str], None]) -> None:
     """Say what was understood and what the job needs, and then refuse it if it does not fit."""
-    room = (
-        Room.of_tier(tier_status(settings.ps).map)
-        if settings.ps
-        else Room(settings.servers, local_capacity(settings.servers))
-    )
+    if settings.ps:
+        room = Room.of_tier(tier_status(settings.ps, settings.access()).map)
+    else:
+        room = Room(settings.servers, capacity_for(spark, settings.servers))
     algorithm, _ = _ingest(spark, edges, settings, ALGORITHMS[settings.algorithm], say)
     try:
-        _check(algorithm.needs(room.servers, spark.sparkContext.defaultParallelism), room, settings, say)
+        _check(algorithm.needs(room.servers, settings.workers or slots(spark)), room, settings, say)
     finally:
         algorithm.release()
 
 
-def walk(context: Context, edges: Edges, out: Path) -> None:
-    """Write the walks to a new folder, which appears whole or not at all."""
-    settings, draft = context.settings, out.absolute().with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+def walk(context: Context, edges: Edges, out: Place) -> None:
+    """Write the walks to a new folder. Spark marks it with `_SUCCESS` once it is whole."""
+    settings = context.settings
+    require(not out.names(), f"{out} exists; name a new folder")
+    out.make_folder()
+    check_shared(context.spark, out)
+    out.remove()
     with context.stage("ingest"):
         algorithm, _ = _ingest(context.spark, edges, settings, Node2Vec, log.info)
 
     def write(job: Job) -> None:
-        room = _room(context)
+        room = context.room()
         needs = _check(algorithm.needs_to_walk(room.servers), room, settings, log.info)
         walks = algorithm.walks(context, job, needs)
         try:
             with context.stage("walk"):
-                write_parquet(walks, draft, floats=False)
-            draft.rename(out)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+                write_parquet(walks, out, floats=False)
+        except BaseException:
+            out.remove()
+            raise
 
     try:
         context.with_reloads("walk", write)
@@ -112,10 +114,6 @@ def _ingest(
     return algorithm, table.latest_time
 
 
-def _room(context: Context) -> Room:
-    return Room.of_tier(context.tier.status().map)
-
-
 def _check(needs: Needs, room: Room, settings: Settings, say: Callable[[str], None]) -> Needs:
     for line in describe_needs(needs, room):
         say(line)
@@ -137,7 +135,7 @@ def _train(
     try:
         identity = {"input": algorithm.fingerprint, **settings.of_result()}
         checkpoints = Checkpoints(context.spark, run.checkpoints, settings.checkpoint_seconds, identity)
-        room = _room(context)
+        room = context.room()
         needs = _check(algorithm.needs(room.servers, context.workers()), room, settings, log.info)
         model = context.with_reloads(run.id.replace("+", "_").replace("=", "_"), attempt)
     finally:

@@ -4,14 +4,22 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from psembed.pipeline.algorithms.base import Needs
 from psembed.pipeline.status import size
 from psembed.psserver.errors import InputError, require
 from psembed.psserver.specs import bytes_by_server, partition_bytes
-from psembed.psserver.wire.tier_pb2 import TierMap
+from psembed.psserver.wire.tier_pb2 import StoreSpec, TierMap
 
 # A server with no store: Python, gRPC, numba and the kernels, and its buffers for pushes and reads.
 SERVER_BYTES = 220 << 20
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job will ask of the tier."""
+
+    stores: dict[str, StoreSpec]
+    traffic: dict[str, float]  # expected bytes, by stage
+    working_bytes: int = 0  # of a server, beyond its stores: the messages that it has in hand
 
 
 @dataclass(frozen=True)

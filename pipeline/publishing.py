@@ -4,31 +4,36 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pyspark.sql import SparkSession
+from rich.console import Console
+
 from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
+from psembed.pipeline.context import Context, open_context
 from psembed.pipeline.jobs import Trained
-from psembed.pipeline.runs import Run, local_path, new_run_id, timestamp
+from psembed.pipeline.runs import Run, new_run_id, timestamp
 from psembed.psserver.errors import require
+from psembed.psserver.machine import release
+from psembed.spark_jobs.executors import check_shared
 from psembed.spark_jobs.parquet import write_parquet
+from psembed.spark_jobs.storage import locate
 
 log = logging.getLogger(__name__)
 
 
 def publish_run(
+    spark: SparkSession,
     out: str | Path,
     settings: Settings,
     origin: dict[str, Any],
-    opening: AbstractContextManager[Context],
     train: Callable[[Context, Run, Callable[[Model], None]], Trained],
+    terminal: Console | None = None,
 ) -> Run:
-    """`origin` is the command and its inputs. `opening` is entered only if the run has not been published yet."""
-    run, began = Run(local_path(out), settings.run_id or new_run_id()), time.time()
+    """`origin` is the command and its inputs."""
+    run, began = Run(locate(spark, out), settings.run_id or new_run_id()), time.time()
 
     def write(model: Model) -> None:
         run.clear()
@@ -45,10 +50,11 @@ def publish_run(
             run.finish_publishing()
             log.info("run %s is published already, in %s", run.id, run.folder)
             return run
-        with opening as context:
+        with open_context(spark, settings, terminal) as context:
+            check_shared(spark, run.checkpoints)
             model, report, data_time = train(context, run, write)
         manifest = {
-            "psembed": version("psembed"),
+            "psembed": release(),
             "created": timestamp(time.time()),
             "data_time": began if data_time is None else data_time,
             "space": uuid.uuid4().hex,

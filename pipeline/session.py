@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import psutil
+from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
@@ -20,9 +21,10 @@ _GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `br
 
 def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     """Start local Spark with one slot a worker, or join the session that spark-submit has set up."""
-    builder = SparkSession.builder.appName("psembed")
+    for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+        logging.getLogger(name).disabled = not verbose
     if "PYSPARK_GATEWAY_PORT" in os.environ:
-        return builder.getOrCreate()
+        return _join_submitted(verbose)
     _require_java()
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -37,10 +39,19 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
         "spark.python.sql.dataFrameDebugging.enabled": "false",
     }
-    for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
-        logging.getLogger(name).disabled = not verbose
     with nullcontext() if verbose else _silent_children():
-        return builder.config(map=dict(config)).getOrCreate()
+        return SparkSession.builder.appName("psembed").config(map=dict(config)).getOrCreate()
+
+
+def _join_submitted(verbose: bool) -> SparkSession:
+    """The master and the config are the submitter's. Only the driver's log is quietened, unless they set its level."""
+    SparkContext._ensure_initialized()
+    config = SparkConf()
+    if not verbose and not config.contains("spark.log.level"):
+        assert SparkContext._jvm
+        logs = SparkContext._jvm.org.apache.logging.log4j
+        logs.core.config.Configurator.setRootLevel(logs.Level.OFF)
+    return SparkSession.builder.getOrCreate()
 
 
 @contextmanager

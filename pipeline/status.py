@@ -4,6 +4,7 @@ from collections import Counter
 
 from rich.table import Table
 
+from psembed.psserver.access import Access
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.errors import TierError
 from psembed.psserver.specs import partition_bytes
@@ -13,14 +14,13 @@ from psembed.psserver.wire.tier_pb2 import Placement, StatusReply
 FIRST_CONTACT_SECONDS = 10.0
 
 
-def tier_status(address: str) -> StatusReply:
-    with Tier(address, FIRST_CONTACT_SECONDS) as tier:
+def tier_status(address: str, access: Access) -> StatusReply:
+    with Tier(address, FIRST_CONTACT_SECONDS, access) as tier:
         try:
             return tier.status()
-        except TierError:
-            raise TierError(
-                f"no coordinator answers at {address}; check --ps, or start `psembed coordinator`"
-            ) from None
+        except TierError as error:
+            advice = "check --ps and the TLS flags, or start `psembed coordinator`"
+            raise TierError(f"no coordinator answers at {address}; {advice} ({error})") from None
 
 
 def size(count: float) -> str:

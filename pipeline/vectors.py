@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from psembed.pipeline.runs import Run
 from psembed.psserver.errors import InputError, require
+from psembed.spark_jobs.storage import LocalPlace
 
 BLOCK_FLOATS = 4_000_000
 
@@ -21,11 +22,12 @@ class Neighbour(NamedTuple):
 
 
 class Vectors:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, out: str, run_id: str | None) -> None:
+        run = Run.published(LocalPlace.of(out), run_id)
         manifest = run.manifest()
         assert manifest
         self.run, self.typed, self.dim, self.metric = run, manifest["typed"], manifest["dim"], manifest["metric"]
-        self._files = sorted((run.folder / "embeddings").glob("*.parquet"))
+        self._files = sorted((LocalPlace.of(run.folder.uri).path / "embeddings").glob("*.parquet"))
         try:
             found = sum(pq.read_metadata(file).num_rows for file in self._files)
         except (pa.ArrowException, OSError) as error:

@@ -1,4 +1,4 @@
-"""`python -m psembed`, and the file to hand to spark-submit."""
+"""`python -m psembed`."""
 
 from psembed.pipeline.cli import main
 

@@ -1,4 +1,4 @@
-"""A child process of `launcher.LocalTier`: `python -m psembed.psserver ROLE ARGUMENTS_AS_JSON`."""
+"""What `launcher.spawn` starts: `python -m psembed.psserver ROLE ARGUMENTS_AS_JSON`."""
 
 import json
 import os
@@ -7,6 +7,9 @@ import signal
 import sys
 import threading
 from pathlib import Path
+
+from psembed.psserver.access import Access
+from psembed.psserver.serving import Endpoint
 
 
 def _exit_with_parent(folder: str) -> None:
@@ -17,9 +20,11 @@ def _exit_with_parent(folder: str) -> None:
 
 
 def main(role: str, arguments: dict) -> None:
-    threading.Thread(target=_exit_with_parent, args=[arguments.pop("folder")], daemon=True).start()
-    stop = threading.Event()
+    folder, stop = arguments.pop("folder"), threading.Event()
+    if "orphaned_after" not in arguments:  # else it outlives its parent, a Spark task, and ends with the coordinator
+        threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    arguments |= {"endpoint": Endpoint(**arguments["endpoint"]), "access": Access.load(**arguments["access"])}
     if role == "coordinator":
         from psembed.psserver.coordinator.process import run_coordinator
 
@@ -29,6 +34,8 @@ def main(role: str, arguments: dict) -> None:
         from psembed.psserver.server.process import run_server
 
         run_server(**arguments, stop=stop, announce=lambda _: None)
+        if "orphaned_after" in arguments and not stop.is_set():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A tier of real processes on loopback that lives as long as the process that started it."""
+"""A tier of real processes that lives as long as the process that started it."""
 
 import json
 import logging
@@ -8,13 +8,15 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
+from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.errors import TierError
+from psembed.psserver.machine import MACHINE, free_memory
+from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import DEAD_AFTER_SECONDS, SERVER_THREADS
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,38 @@ MAX_RESTARTS = 8
 
 def local_capacity(servers: int) -> int:
     """The memory for each server of a tier that this machine starts now."""
-    return psutil.virtual_memory().available // servers
+    return free_memory() // max(1, servers)
+
+
+def spawn(
+    role: str, endpoint: Endpoint, access: Access, folder: Path, arguments: dict[str, Any], **options: Any
+) -> subprocess.Popen:
+    """Start a coordinator or a server as a fresh process. `folder` is private, and holds its token and its log."""
+    arguments = {**arguments, "endpoint": vars(endpoint), "access": access.for_child(folder), "folder": str(folder)}
+    with (folder / "log").open("a") as errors:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "psembed.psserver", role, json.dumps(arguments)],
+            text=True,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, whose idle threads spin
+            start_new_session=True,  # Ctrl-C is for the parent, which then stops these in order
+            **{"stdout": errors, "stderr": errors, **options},
+        )
+
+
+def wait_until_joined(tier: Tier, servers: list[subprocess.Popen], folder: Path) -> None:
+    """Return once the coordinator has heard from each of these that is still running."""
+    deadline = time.monotonic() + START_SECONDS
+    while servers:
+        running = {server.pid for server in servers if server.poll() is None}
+        if running and running <= {usage.pid for usage in tier.status().usage.values() if usage.machine == MACHINE}:
+            return
+        if not running or time.monotonic() > deadline:
+            raise TierError(f"the servers on {MACHINE} did not start: {_last_words(folder)}")
+        time.sleep(0.05)
+
+
+def _last_words(folder: Path) -> str:
+    return ((folder / "log").read_text(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
 
 
 class LocalTier:
@@ -35,12 +68,14 @@ class LocalTier:
         self,
         servers: int,
         *,
+        access: Access = OPEN,
+        endpoint: Endpoint | None = None,
         restart: bool = True,
         dead_after: float = DEAD_AFTER_SECONDS,
         threads: int = SERVER_THREADS,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="psembed-tier-", ignore_cleanup_errors=True)
-        self._log = Path(self._folder.name, "log")
+        self.access, self._endpoint = access, endpoint or Endpoint()
         self._dead_after, self._threads, self._capacity = dead_after, threads, local_capacity(servers)
         self._closing, self._lock = threading.Event(), threading.Lock()
         self.address = ":0"
@@ -59,7 +94,7 @@ class LocalTier:
         with self.coordinator.stdout as output:
             address = output.readline().strip()
         if not address:
-            raise TierError(f"the coordinator did not start: {self._last_words()}")
+            raise TierError(f"the coordinator did not start: {_last_words(Path(self._folder.name))}")
         self.address = address
 
     def add_server(self) -> subprocess.Popen:
@@ -69,15 +104,8 @@ class LocalTier:
 
     def wait_until_ready(self) -> None:
         """Return once every running server has joined."""
-        deadline = time.monotonic() + START_SECONDS
-        with Tier(self.address) as tier:
-            while True:
-                running = {server.pid for server in self.servers if server.poll() is None}
-                if running and running <= {usage.pid for usage in tier.status().usage.values()}:
-                    return
-                if not running or time.monotonic() > deadline:
-                    raise TierError(f"the servers did not start: {self._last_words()}")
-                time.sleep(0.05)
+        with Tier(self.address, access=self.access) as tier:
+            wait_until_joined(tier, self.servers, Path(self._folder.name))
 
     def close(self) -> None:
         with self._lock:
@@ -95,24 +123,10 @@ class LocalTier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _spawn(self, role: str, **arguments: Any) -> subprocess.Popen:
-        with self._log.open("a") as errors:
-            return subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "psembed.psserver",
-                    role,
-                    json.dumps(arguments | {"folder": self._folder.name}),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE if role == "coordinator" else errors,
-                stderr=errors,
-                text=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, whose idle threads spin
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops these in order
-            )
+    def _spawn(self, role: str, port: int, **arguments: Any) -> subprocess.Popen:
+        output = {"stdout": subprocess.PIPE} if role == "coordinator" else {}
+        endpoint, folder = replace(self._endpoint, port=port), Path(self._folder.name)
+        return spawn(role, endpoint, self.access, folder, arguments, stdin=subprocess.PIPE, **output)
 
     def _supervise(self) -> None:
         restarts = 0
@@ -131,6 +145,3 @@ class LocalTier:
                     restarts += 1
                     self.servers.remove(server)
                     self.add_server()
-
-    def _last_words(self) -> str:
-        return (self._log.read_text(errors="replace").strip().splitlines() or ["it said nothing"])[-1]

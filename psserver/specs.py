@@ -19,6 +19,7 @@ BLOCK_BYTES = 2 << 20  # what senders cut their messages to
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_SHIPMENT_BYTES = 2 << 30
 
+LOOPBACK = "127.0.0.1"
 SERVER_THREADS = 256
 DEAD_AFTER_SECONDS = 6.0  # of silence, before the coordinator gives up on a server
 

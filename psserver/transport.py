@@ -1,21 +1,20 @@
-"""The one place that makes gRPC channels and servers, and turns errors into statuses and back."""
+"""The one place that makes gRPC channels, and turns statuses back into errors. `serving` is the other end."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from psembed.psserver.errors import InputError, PsembedError, TierError, TryAgainError
+from psembed.psserver.access import Access
+from psembed.psserver.errors import InputError, TierError, TryAgainError
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
 from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tables_pb2, tier_pb2
 
-HOST = "127.0.0.1"
 POLL_SECONDS = 0.5  # how often a waiting caller asks whether the wait is still worth it
 METHODS: dict[str, MethodDescriptor] = {
     method.name: method
@@ -24,7 +23,7 @@ METHODS: dict[str, MethodDescriptor] = {
     for method in service.methods
 }
 
-_BOTH_ENDS = [
+BOTH_ENDS = [
     # Senders cut their messages well below this; the default of 4 MiB would leave no room for a wide row.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Notice a peer that vanished without closing its socket, and free the threads of its streams.
@@ -33,23 +32,14 @@ _BOTH_ENDS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _CHANNEL = [
-    *_BOTH_ENDS,
+    *BOTH_ENDS,
     ("grpc.enable_http_proxy", 0),  # a proxy meant for the internet cannot reach the tier
     ("grpc.enable_retries", 0),  # callers retry by the map; gRPC's own retries would buffer every stream
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a restarted container may have a new address
     # Find a restarted coordinator within a second, where the default backs off to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-_SERVER = [
-    *_BOTH_ENDS,
-    ("grpc.so_reuseport", 0),  # or a second process would silently share the port
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # accept the clients' keepalive
-]
-_STATUSES = {
-    InputError: grpc.StatusCode.INVALID_ARGUMENT,
-    TryAgainError: grpc.StatusCode.UNAVAILABLE,
-    TierError: grpc.StatusCode.FAILED_PRECONDITION,
-}
 _PASSING = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -63,24 +53,46 @@ def address_of(server: str) -> str:
     return server.partition("/")[0]
 
 
-def _kind(method: MethodDescriptor) -> str:
+def call_kind(method: MethodDescriptor) -> str:
     return "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
+
+
+class Method(NamedTuple):
+    """A gRPC callable that presents the token."""
+
+    stub: Any
+    metadata: tuple[tuple[str, str], ...]
+
+    def __call__(self, request: Any, timeout: float | None = None) -> Any:
+        return self.stub(request, timeout=timeout, metadata=self.metadata)
+
+    def future(self, request: Any, timeout: float) -> grpc.Future:
+        return self.stub.future(request, timeout=timeout, metadata=self.metadata)
+
+
+def open_channel(address: str, access: Access) -> grpc.Channel:
+    credentials = access.channel_credentials()
+    if credentials is None:
+        return grpc.insecure_channel(address, _CHANNEL)
+    named = [("grpc.ssl_target_name_override", access.tls_name)] if access.tls_name else []
+    return grpc.secure_channel(address, credentials, [*_CHANNEL, *named])
 
 
 class Peers:
     """Channels to other processes, opened on first use, and a count of the message bytes of each method."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self.access = access
         self.traffic: Counter[str] = Counter()
         self._channels: dict[str, grpc.Channel] = {}
         self._lock = threading.Lock()
 
-    def method(self, peer: str, name: str) -> Any:
-        """The gRPC callable for a method, on a server or at an address."""
+    def method(self, peer: str, name: str) -> Method:
+        """A method on a server or at an address."""
         address, method = address_of(peer), METHODS[name]
         with self._lock:
             if address not in self._channels:
-                self._channels[address] = grpc.insecure_channel(address, _CHANNEL)
+                self._channels[address] = open_channel(address, self.access)
             channel = self._channels[address]
         parse = GetMessageClass(method.output_type).FromString
 
@@ -89,11 +101,12 @@ class Peers:
                 self.traffic[name] += len(data)
             return data
 
-        return getattr(channel, _kind(method))(
+        stub = getattr(channel, call_kind(method))(
             f"/{method.containing_service.full_name}/{name}",
             request_serializer=lambda message: counted(message.SerializeToString()),
             response_deserializer=lambda data: parse(counted(data)),
         )
+        return Method(stub, self.access.metadata)
 
     def call(self, peer: str, name: str, request: Any, timeout: float) -> Any:
         with answers_from(peer):
@@ -113,6 +126,8 @@ def answers_from(peer: str) -> Iterator[None]:
         code, address = error.code(), address_of(peer)
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             raise InputError(error.details()) from None
+        if code == grpc.StatusCode.UNAUTHENTICATED:
+            raise InputError(f"{address} refused the call: {error.details()}; check --token-file") from None
         if code in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
             raise TryAgainError(f"{address} did not answer in time") from None
         raise (TryAgainError if code in _PASSING else TierError)(f"{address}: {error.details()}") from None
@@ -128,47 +143,3 @@ def await_reply(peer: str, future: grpc.Future, still_wanted: Callable[[], bool]
                 if not still_wanted():
                     future.cancel()
                     raise TryAgainError(f"{address_of(peer)} stopped answering") from None
-
-
-@contextmanager
-def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except PsembedError as error:
-        context.abort(next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), str(error))
-    except MemoryError:
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the server is out of memory")
-
-
-def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> grpc.RpcMethodHandler:
-    def unary(request: Any, context: grpc.ServicerContext) -> Any:
-        with _as_status(context):
-            return function(request)
-
-    def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-        with _as_status(context):
-            yield from function(request)
-
-    return getattr(grpc, f"{_kind(method)}_rpc_method_handler")(
-        stream if method.server_streaming else unary,
-        request_deserializer=GetMessageClass(method.input_type).FromString,
-        response_serializer=lambda message: message.SerializeToString(),
-    )
-
-
-def listen(port: int, threads: int) -> tuple[grpc.Server, str]:
-    """A server that is bound but not started, and its address. Calls beyond `threads` are refused, not queued."""
-    server = grpc.server(ThreadPoolExecutor(threads), options=_SERVER, maximum_concurrent_rpcs=threads)
-    try:
-        return server, f"{HOST}:{server.add_insecure_port(f'{HOST}:{port}')}"
-    except RuntimeError:
-        raise InputError(f"cannot listen on {HOST}:{port}; is the port in use?") from None
-
-
-def start(server: grpc.Server, functions: Mapping[str, Callable[[Any], Any]]) -> None:
-    """Serve each named method with a plain function from its request (or their iterator) to its reply."""
-    for name, function in functions.items():
-        handlers = {name: _handler(METHODS[name], function)}
-        service = METHODS[name].containing_service.full_name
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
-    server.start()

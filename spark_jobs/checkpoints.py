@@ -2,17 +2,15 @@
 
 import json
 import logging
-import shutil
 import time
 import uuid
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.psserver.errors import require
-from psembed.psserver.files import replace_text
 from psembed.spark_jobs.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.storage import Place
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ class Checkpoint(NamedTuple):
 class Checkpoints:
     """`identity` is what must be the same for a checkpoint to be of use: the data's fingerprint and the settings."""
 
-    def __init__(self, spark: SparkSession, folder: Path, every: float, identity: dict[str, Any]) -> None:
+    def __init__(self, spark: SparkSession, folder: Place, every: float, identity: dict[str, Any]) -> None:
         self._spark, self._folder, self.every, self._identity = spark, folder, every, identity
         self._pointer = folder / "checkpoint.json"
         self._saved_at = time.monotonic()
@@ -41,10 +39,10 @@ class Checkpoints:
         name = f"rows-{uuid.uuid4().hex[:8]}"
         write_parquet(rows, self._folder / name)
         record = {"format": FORMAT, "rows": name, "identity": self._identity, "cursor": cursor}
-        replace_text(self._pointer, json.dumps(record))
-        for older in self._folder.glob("rows-*"):
-            if older.name != name:
-                shutil.rmtree(older, ignore_errors=True)
+        self._pointer.replace(json.dumps(record))
+        for older in self._folder.names():
+            if older.startswith("rows-") and older != name:
+                (self._folder / older).remove()
         self._saved_at = time.monotonic()
         log.info("saved a checkpoint")
 
@@ -58,7 +56,7 @@ class Checkpoints:
     def _latest(self) -> dict[str, Any] | None:
         if not self._pointer.exists():
             return None
-        record = json.loads(self._pointer.read_bytes())
+        record = json.loads(self._pointer.read())
         require(
             record["format"] == FORMAT, f"{self._pointer} has format {record['format']}; this psembed reads {FORMAT}"
         )

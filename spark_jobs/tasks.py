@@ -16,6 +16,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.psserver import errors
+from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
 
 T = TypeVar("T")
@@ -35,13 +36,13 @@ class _Tally(AccumulatorParam):
 class TierLink:
     """What a task's closure carries in place of a connection, since channels do not survive Spark's fork."""
 
-    def __init__(self, spark: SparkSession, address: str, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
+    def __init__(self, spark: SparkSession, address: str, timeout: float, access: Access = OPEN) -> None:
+        self.address, self._timeout, self.access = address, timeout, access
         self._traffic = spark.sparkContext.accumulator(Counter[str](), _Tally())
 
     @contextmanager
     def connect(self) -> Iterator[Tier]:
-        with Tier(self._address, self._timeout) as tier:
+        with Tier(self.address, self._timeout, self.access) as tier:
             try:
                 yield tier
             finally:
@@ -100,9 +101,14 @@ def run_tasks(spark: SparkSession, count: int, work: Callable[[int], T]) -> list
 
 def partitions_for(spark: SparkSession, rows: float, rows_each: int = 2_000_000) -> int:
     """Enough partitions to use the cores, and to keep each one's rows within a task's memory."""
-    context = spark.sparkContext
-    cores = min(context.defaultParallelism, os.cpu_count() or 1) if runs_locally(spark) else context.defaultParallelism
+    cores = min(slots(spark), os.cpu_count() or 1) if runs_locally(spark) else slots(spark)
     return max(cores, math.ceil(rows / rows_each))
+
+
+def slots(spark: SparkSession) -> int:
+    """The tasks that can run at once now. `defaultParallelism` is only a setting, and may be anything."""
+    context = spark.sparkContext._jsc.sc()
+    return max(1, context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
 def runs_locally(spark: SparkSession) -> bool:

@@ -6,18 +6,9 @@ from typing import Any, Protocol
 from pyspark.sql import DataFrame
 
 from psembed.pipeline.context import Context
+from psembed.pipeline.plan import Needs
 from psembed.psserver.client.job import Job
-from psembed.psserver.wire.tier_pb2 import StoreSpec
 from psembed.spark_jobs.checkpoints import Checkpoints
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a job will ask of the tier."""
-
-    stores: dict[str, StoreSpec]
-    traffic: dict[str, float]  # expected bytes, by stage
-    working_bytes: int = 0  # of a server, beyond its stores: the messages that it has in hand
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from pyspark.sql import DataFrame
 
-from psembed.pipeline.algorithms.base import Model, Needs
+from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.algorithms.skipgram import skipgram_needs, train_skipgram
 from psembed.pipeline.config import Settings
 from psembed.pipeline.context import Context
+from psembed.pipeline.plan import Needs
 from psembed.psserver.client.job import Job
 from psembed.spark_jobs.checkpoints import Checkpoints
 from psembed.spark_jobs.ingest.graph import build_graph

@@ -2,9 +2,10 @@
 
 from pyspark.sql import DataFrame
 
-from psembed.pipeline.algorithms.base import Model, Needs
+from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.config import Settings
 from psembed.pipeline.context import Context
+from psembed.pipeline.plan import Needs
 from psembed.pipeline.progress import Reading
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.slices import SlicesClient

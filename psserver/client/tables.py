@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from functools import partial
 from numbers import Integral
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psembed.psserver.access import Access
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.key_range import KeyRange, checked_keys, checked_rows
 from psembed.psserver.client.range_view import Filter
@@ -92,8 +93,9 @@ class Tables:
     The tables that it creates are one job's. They are freed when it closes, or `lease` seconds after its process dies.
     """
 
-    def __init__(self, address: str, *, timeout: float = DEFAULT_TIMEOUT, lease: float = 60.0) -> None:
-        self._tier, self._lease = Tier(address, timeout), lease
+    def __init__(self, address: str, *, timeout: float = DEFAULT_TIMEOUT, lease: float = 60.0, **access: Any) -> None:
+        """`access` takes `token_file`, `tls_ca`, `tls_cert`, `tls_key` and `tls_name`, like the flags."""
+        self._tier, self._lease = Tier(address, timeout, Access.load(**access)), lease
         self._job: Job | None = None
 
     def create(

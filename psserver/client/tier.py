@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from psembed.psserver.access import OPEN, Access
 from psembed.psserver.errors import PartitionLostError, TierError, TryAgainError
 from psembed.psserver.transport import Peers, address_of, await_reply
 from psembed.psserver.wire import tier_pb2 as pb
@@ -38,9 +39,9 @@ class Tier:
     An operation is retried for `timeout` seconds, through failovers and overload, and then raises TierError.
     """
 
-    def __init__(self, address: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, address: str, timeout: float = DEFAULT_TIMEOUT, access: Access = OPEN) -> None:
         self.address, self.timeout = address, timeout
-        self.peers = Peers()
+        self.peers = Peers(access)
         self._map = pb.TierMap()
 
     def close(self) -> None:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from psembed.psserver import transport
+from psembed.psserver.access import Access
 from psembed.psserver.coordinator.registry import Registry
 from psembed.psserver.errors import InputError, require
 from psembed.psserver.files import replace_text
+from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.wire.tier_pb2 import TierMap
 
 STATE_FORMAT = 1
@@ -28,20 +29,27 @@ def load_state(path: Path) -> TierMap:
 
 
 def run_coordinator(
-    port: int, state: Path, dead_after: float, stop: threading.Event, announce: Callable[[str], None]
+    endpoint: Endpoint,
+    access: Access,
+    state: Path,
+    dead_after: float,
+    stop: threading.Event,
+    announce: Callable[[str], None],
 ) -> None:
     """Serve until `stop` is set. `announce` gets the address once calls can be made."""
 
     def save(tier_map: TierMap) -> None:
         replace_text(state, json_format.MessageToJson(tier_map))
 
-    server, address = transport.listen(port, THREADS)
+    service = Service(endpoint, access, THREADS)
     tier_map = load_state(state)
     state.parent.mkdir(parents=True, exist_ok=True)
     save(tier_map)
     registry = Registry(tier_map, save, dead_after)
-    transport.start(
-        server,
+    service.metrics.gauge("servers", "Live servers.", lambda: len(registry.map.servers))
+    service.metrics.gauge("jobs", "Open jobs.", lambda: len(registry.map.jobs))
+    service.metrics.gauge("partitions_short", "Partitions that are lost or short of copies.", registry.short_partitions)
+    service.start(
         {
             "Heartbeat": registry.heartbeat,
             "GetMap": registry.get_map,
@@ -53,7 +61,8 @@ def run_coordinator(
             "DropStore": registry.drop_store,
         },
     )
-    announce(address)
+    service.set_serving(True)
+    announce(service.address)
     while not stop.wait(min(0.25, dead_after / 8)):
         registry.expire()
-    server.stop(grace=1).wait()
+    service.stop()

@@ -21,7 +21,7 @@ _SERVER_NAME = re.compile(r"[\w.:\[\]-]{1,255}:\d{1,5}/\w{1,32}", re.ASCII)
 
 
 class Registry:
-    """Each public method but `expire` answers the RPC of that name. `save` sees each map before any caller does."""
+    """Most methods answer the RPC of their name. `save` sees each map before any caller does."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Registry:
         dead_after: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._map, self._save, self._dead_after, self._clock = tier_map, save, dead_after, clock
+        self.map, self._save, self._dead_after, self._clock = tier_map, save, dead_after, clock
         self._lock = threading.RLock()
         self._usage: dict[str, pb.Usage] = {}
         self._last_number, self._last_expiry = tier_map.version, clock()
@@ -44,7 +44,7 @@ class Registry:
         require(_SERVER_NAME.fullmatch(server.name), "a server's name is HOST:PORT/INCARNATION")
         with self._lock:
             self._heard[server.name], self._usage[server.name] = self._clock(), request.usage
-            if server not in self._map.servers or request.filled:
+            if server not in self.map.servers or request.filled:
                 with self._changing() as draft:
                     if server not in draft.servers:
                         log.info("server %s is %s", server.name, "draining" if server.draining else "up")
@@ -57,12 +57,12 @@ class Registry:
             return self.get_map(pb.MapRequest(known_version=request.known_version))
 
     def get_map(self, request: pb.MapRequest) -> pb.MapReply:
-        current = self._map
+        current = self.map
         return pb.MapReply(map=None if current.version == request.known_version else current)
 
     def status(self, _: pb.Empty) -> pb.StatusReply:
         with self._lock:
-            return pb.StatusReply(map=self._map, usage=self._usage)
+            return pb.StatusReply(map=self.map, usage=self._usage)
 
     def open_job(self, job: pb.Job) -> pb.Empty:
         require(_NAME.fullmatch(job.name), "a job's name is up to 128 letters, digits, dots, dashes and underscores")
@@ -100,13 +100,17 @@ class Registry:
                 store.CopyFrom(pb.Store(name=request.name, spec=request.spec))
                 placement.place(store, ring, self._next_number)
                 _require_room(draft, f"{request.name} ({sum(sizes) / 2**20:,.0f} MiB a copy)")
-        return pb.MapReply(map=self._map)
+        return pb.MapReply(map=self.map)
 
     def drop_store(self, request: pb.Store) -> pb.Empty:
         with self._changing() as draft:
             if request.name in draft.stores:
                 del draft.stores[request.name]
         return pb.Empty()
+
+    def short_partitions(self) -> int:
+        stores = self.map.stores.values()
+        return sum(p.lost or len(p.copies) < store.spec.replicas for store in stores for p in store.partitions)
 
     def expire(self) -> None:
         """Give up on silent servers and lapsed leases. Call it several times within `dead_after`."""
@@ -115,8 +119,8 @@ class Registry:
             if now - self._last_expiry > self._dead_after / 2:  # it was this process that stood still
                 self._heard = dict.fromkeys(self._heard, now)
             self._last_expiry = now
-            allowed = {server.name: self._dead_after for server in self._map.servers}
-            allowed |= {job.name: job.lease_seconds for job in self._map.jobs}
+            allowed = {server.name: self._dead_after for server in self.map.servers}
+            allowed |= {job.name: job.lease_seconds for job in self.map.jobs}
             silent = {name for name, seconds in allowed.items() if now - self._heard[name] > seconds}
             if silent:
                 log.warning("gave up on %s after too long a silence", ", ".join(sorted(silent)))
@@ -131,7 +135,7 @@ class Registry:
         """Edit a copy of the map. Unless that raises, what follows from the edit is worked out and published."""
         with self._lock:
             draft = pb.TierMap()
-            draft.CopyFrom(self._map)
+            draft.CopyFrom(self.map)
             yield draft
             jobs, alive, ring = {job.name for job in draft.jobs}, {s.name for s in draft.servers}, _ring(draft)
             for name in list(draft.stores):
@@ -139,10 +143,10 @@ class Registry:
                     placement.reconcile(draft.stores[name], alive, ring, self._next_number)
                 else:
                     del draft.stores[name]
-            if draft != self._map:
+            if draft != self.map:
                 draft.version = self._next_number()
                 self._save(draft)
-                self._map = draft
+                self.map = draft
 
     def _next_number(self) -> int:
         """Versions and serials follow the wall clock, so that they rise even if the saved state was lost."""
@@ -150,7 +154,7 @@ class Registry:
         return self._last_number
 
     def _require_job(self, name: str) -> None:
-        if all(job.name != name for job in self._map.jobs):
+        if all(job.name != name for job in self.map.jobs):
             raise TierError(f"job {name[:128]} is not open: it ended, or its lease lapsed")
 
 

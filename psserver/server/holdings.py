@@ -9,7 +9,9 @@ from functools import partial
 
 import psutil
 
+from psembed.psserver.access import Access
 from psembed.psserver.errors import TryAgainError
+from psembed.psserver.machine import MACHINE
 from psembed.psserver.server.partition import Partition
 from psembed.psserver.stores.base import Store
 from psembed.psserver.transport import Peers
@@ -19,11 +21,13 @@ HEARTBEAT_TIMEOUT = 2.0
 
 
 class Holdings:
-    def __init__(self, me: pb.Server, coordinator: str, make_store: Callable[[pb.StoreSpec, int], Store]) -> None:
+    def __init__(
+        self, me: pb.Server, coordinator: str, access: Access, make_store: Callable[[pb.StoreSpec, int], Store]
+    ) -> None:
         self.me, self._coordinator, self._make_store = me, coordinator, make_store
         self.map = pb.TierMap()
         self.partitions: dict[tuple[str, int], Partition] = {}  # replaced whole, so readers need no lock
-        self._peers, self._beating = Peers(), threading.RLock()
+        self._peers, self._beating = Peers(access), threading.RLock()
 
     def copy(self, route: pb.Route) -> Partition:
         """This server's copy of a partition, by a map at least as new as the caller's."""
@@ -41,12 +45,19 @@ class Holdings:
         partition.require_primary()
         return partition
 
+    def array_bytes(self) -> int:
+        return sum(partition.nbytes for partition in self.partitions.values())
+
+    def lag(self) -> float:
+        return max((partition.lag for partition in self.partitions.values()), default=0)
+
     def heartbeat(self) -> None:
         with self._beating:
             held = self.partitions.values()
             usage = pb.Usage(
                 pid=os.getpid(),
-                array_bytes=sum(partition.nbytes for partition in held),
+                machine=MACHINE,
+                array_bytes=self.array_bytes(),
                 resident_bytes=psutil.Process().memory_info().rss,
                 peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                 * (1 if sys.platform == "darwin" else 1024),

@@ -6,6 +6,7 @@ copies differ at most in the rows of the last shipment that each saw. The new pr
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -38,6 +39,7 @@ class Partition:
         self._following: set[int] = set()  # serials of joining copies that get shipments
         self._filled: list[Filled] = []
         self._shipments_begun = self._shipments_done = 0
+        self._shipped_to = time.monotonic()  # the copies have every change made before this
 
     @property
     def store(self) -> Store:
@@ -58,6 +60,12 @@ class Partition:
     @property
     def is_primary(self) -> bool:
         return self.placement.copies[:1] == [self.copy]
+
+    @property
+    def lag(self) -> float:
+        """Seconds since the copies last had everything, or 0 if they have now."""
+        behind = self._shipments_done < self._shipments_begun or (self._store and self._store.changed.any())
+        return time.monotonic() - self._shipped_to if self.is_primary and self.placement.copies[1:] and behind else 0
 
     def require_primary(self) -> None:
         if not self.is_primary:
@@ -90,6 +98,7 @@ class Partition:
             if self._shipments_done >= wanted:
                 return
             self._shipments_begun += 1
+            began = time.monotonic()
             placement = self._lead()
             followers = [*placement.copies[1:], *(c for c in placement.joining if c.serial in self._following)]
             if followers:
@@ -97,7 +106,7 @@ class Partition:
             else:  # a later copy is filled whole; marks kept for it would make one shipment of the whole store
                 with self.locked() as store:
                     store.take_changed()
-            self._shipments_done = self._shipments_begun
+            self._shipments_done, self._shipped_to = self._shipments_begun, began
 
     def fill(self, copy: Copy) -> None:
         """Bring a joining copy up to date, a block at a time, while this one goes on serving."""

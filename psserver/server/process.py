@@ -1,19 +1,20 @@
 """The server as a process: it joins the tier, serves, and drains when asked to stop."""
 
 import logging
+import math
 import threading
 import time
 import uuid
 from collections.abc import Callable
 
-import psutil
-
-from psembed.psserver import transport
+from psembed.psserver.access import Access
 from psembed.psserver.errors import TierError
+from psembed.psserver.machine import free_memory, release
 from psembed.psserver.server import services
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.tables import table_methods
 from psembed.psserver.server.upkeep import Upkeep
+from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.stores.base import Store
 from psembed.psserver.stores.graph import GraphStore
 from psembed.psserver.stores.slices import SliceStore
@@ -31,40 +32,53 @@ def make_store(spec: StoreSpec, index: int) -> Store:
 
 
 def run_server(
+    endpoint: Endpoint,
+    access: Access,
     coordinator: str,
-    port: int,
     capacity: int | None,
     threads: int,
     stop: threading.Event,
     announce: Callable[[str], None],
+    orphaned_after: float = math.inf,
 ) -> None:
-    """Serve until `stop` is set and the partitions have been handed over, or there is no one to hand them to."""
-    server, address = transport.listen(port, threads)
-    me = Server(name=f"{address}/{uuid.uuid4().hex[:8]}", capacity=capacity or psutil.virtual_memory().available)
-    holdings = Holdings(me, coordinator, make_store)
+    """Serve until `stop` is set and the partitions have been handed over, or there is no one to hand them to.
+
+    It also ends after `orphaned_after` seconds without the coordinator.
+    """
+    service = Service(endpoint, access, threads)
+    me = Server(name=f"{service.address}/{uuid.uuid4().hex[:8]}", capacity=capacity or free_memory(), release=release())
+    holdings = Holdings(me, coordinator, access, make_store)
+    service.metrics.gauge("partitions", "Copies of partitions held.", lambda: len(holdings.partitions))
+    service.metrics.gauge("array_bytes", "Size of the stores' arrays.", holdings.array_bytes)
+    service.metrics.gauge(
+        "replication_lag_seconds", "How far the copies of any partition led here are behind.", holdings.lag
+    )
     long_calls = threading.Semaphore(threads * 3 // 4)
-    transport.start(
-        server,
-        services.graph_methods(holdings)
+    service.start(
+        {"Ping": lambda empty: empty}
+        | services.graph_methods(holdings)
         | services.slice_methods(holdings, long_calls)
         | table_methods(holdings, long_calls)
         | services.replication_methods(holdings),
     )
-    announce(address)
-    upkeep, in_touch = Upkeep(holdings), True
+    announce(service.address)
+    upkeep, alone_since = Upkeep(holdings), None
     while True:
         me.draining = stop.is_set()
         try:
             holdings.heartbeat()
-            in_touch = True
+            alone_since = None
         except TierError as error:
-            if in_touch:
+            if alone_since is None:
+                alone_since = time.monotonic()
                 log.warning("cannot reach the coordinator; serving by the last map meanwhile (%s)", error)
-            in_touch = False
+            if time.monotonic() - alone_since > orphaned_after:
+                break
+        service.set_serving(alone_since is None and not me.draining)
         takers = [other for other in holdings.map.servers if not other.draining and other.name != me.name]
         if me.draining and not (holdings.partitions and takers):
             break
         upkeep.tick()
         time.sleep(HEARTBEAT_SECONDS)
-    server.stop(grace=1).wait()
+    service.stop()
     holdings.close()

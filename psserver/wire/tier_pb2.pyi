@@ -111,14 +111,16 @@ class Store(_message.Message):
     def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[StoreSpec, _Mapping]] = ..., partitions: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class Server(_message.Message):
-    __slots__ = ("name", "draining", "capacity")
+    __slots__ = ("name", "draining", "capacity", "release")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     name: str
     draining: bool
     capacity: int
-    def __init__(self, name: _Optional[str] = ..., draining: bool = ..., capacity: _Optional[int] = ...) -> None: ...
+    release: str
+    def __init__(self, name: _Optional[str] = ..., draining: bool = ..., capacity: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class TierMap(_message.Message):
     __slots__ = ("format", "version", "servers", "jobs", "stores")
@@ -166,16 +168,18 @@ class Filled(_message.Message):
     def __init__(self, store: _Optional[str] = ..., partition: _Optional[int] = ..., epoch: _Optional[int] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("pid", "array_bytes", "resident_bytes", "peak_bytes")
+    __slots__ = ("pid", "array_bytes", "resident_bytes", "peak_bytes", "machine")
     PID_FIELD_NUMBER: _ClassVar[int]
     ARRAY_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     array_bytes: int
     resident_bytes: int
     peak_bytes: int
-    def __init__(self, pid: _Optional[int] = ..., array_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ...) -> None: ...
+    machine: str
+    def __init__(self, pid: _Optional[int] = ..., array_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
     __slots__ = ("server", "known_version", "filled", "usage")

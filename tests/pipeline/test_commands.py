@@ -10,6 +10,7 @@ import pytest
 
 from psembed.pipeline.config import Settings
 from psembed.pipeline.runs import Run
+from psembed.spark_jobs.storage import LocalPlace
 from tests.graphs import communities, new_slices
 from tests.pipeline.outputs import communities_found, latest, report, vectors, write_edges
 
@@ -44,7 +45,7 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
 
     failed = psembed("run", edges, "--out", out, "--run-id", "second", *QUICK, "--learning-rate", 1e30, code=3)
     assert failed.stderr.splitlines()[-1].startswith("psembed: training diverged")
-    assert sorted(path.name for path in out.iterdir()) == ["LATEST", "runs"]
+    assert not any((out / "checkpoints").iterdir())
     assert list((out / "runs").iterdir()) == [latest(out)] == [folder]
     assert not tier.status().map.stores
 
@@ -53,7 +54,7 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert "published already" in again.stderr
     assert latest(out) == folder
     assert "differs in: q" in psembed("run", edges, "--out", out, "--run-id", "first", *QUICK, code=2).stderr
-    with Run(out, "third").claimed():
+    with Run(LocalPlace(out), "third").claimed():
         assert "another process" in psembed("run", edges, "--out", out, "--run-id", "third", code=2).stderr
 
 

@@ -51,7 +51,6 @@ def test_a_wrong_file_is_refused_by_name(tmp_path, text, message):
         ("--replicas 3", "needs at least as many --servers"),
         ("--dim 2 --slices 3", "more than --dim"),
         ("--config absent.yaml", "absent.yaml: No such file"),
-        ("--out s3://bucket/x", "not a local or mounted path"),
     ],
 )
 def test_a_setting_past_its_limit_is_refused_before_spark_starts(offline, tmp_path, monkeypatch, flags, message):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
+from psembed.psserver.access import Access
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tier import Tier
 from tests.graphs import communities
@@ -27,8 +28,9 @@ class Running:
 
     def __enter__(self):
         self.until_said("ingest: done")
-        address = json.loads(self.processes("server")[0].cmdline()[-1])["coordinator"]
-        self.tier = self._stack.enter_context(Tier(address, timeout=30))
+        arguments = json.loads(self.processes("server")[0].cmdline()[-1])
+        self.token_file = arguments["access"]["token_file"]
+        self.tier = self._stack.enter_context(Tier(arguments["coordinator"], 30, Access.load(self.token_file)))
         return self
 
     def __exit__(self, *_):
@@ -107,7 +109,8 @@ class Running:
         self.until_said("restarting it")
 
     def join_and_drain(self):
-        server = subprocess.Popen([COMMAND, "server", "--ps", self.tier.address], stdout=subprocess.DEVNULL)
+        command = [COMMAND, "server", "--ps", self.tier.address, "--token-file", self.token_file]
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         self._stack.callback(server.wait)
         self._stack.callback(server.kill)
         self.until(lambda: any(u.pid == server.pid and u.array_bytes for u in self.tier.status().usage.values()))
@@ -166,7 +169,7 @@ def test_one_copy_resumes_from_its_checkpoint_after_a_lost_server_and_a_killed_d
     assert 0 < training["resumed_at_round"] < training["rounds"]
     assert training["tokens"] == 8000 * 10 * 60
     assert communities_found(out) > 0.95
-    assert not (out / "checkpoints").exists()
+    assert not any((out / "checkpoints").iterdir())
 
 
 @pytest.fixture(scope="module")

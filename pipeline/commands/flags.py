@@ -1,4 +1,4 @@
-"""Command-line flags made from the settings' schema."""
+"""What commands share: flags made from the settings' schema, and the handling of failures."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,24 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from psembed.pipeline import console
 from psembed.pipeline.config import flag, load_settings
 
 Command = Callable[..., None]
+
+
+def command(function: Command) -> click.Command:
+    """A command whose failures end in one message and an exit code."""
+
+    @functools.wraps(function)
+    def guarded(verbose: bool, **arguments: Any) -> None:
+        click.get_current_context().obj = verbose
+        with console.one_message(verbose):
+            function(**arguments)
+
+    registered = click.command()(guarded)
+    registered.params.append(click.Option(["--verbose"], is_flag=True, help="Show Spark's log, and whole traces."))
+    return registered
 
 
 def with_settings(*groups: type[BaseModel]) -> Callable[[Command], Command]:

@@ -1,0 +1,162 @@
+"""The one place that makes gRPC servers: access, health, reflection, metrics, and errors turned into statuses."""
+
+import ipaddress
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from psembed.psserver.access import Access, TokenCheck
+from psembed.psserver.errors import InputError, PsembedError, TierError, TryAgainError, require
+from psembed.psserver.metrics import Metrics
+from psembed.psserver.specs import LOOPBACK
+from psembed.psserver.transport import BOTH_ENDS, METHODS, call_kind
+
+_OPTIONS = [
+    *BOTH_ENDS,
+    ("grpc.so_reuseport", 0),  # or a second process would silently share the port
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # accept the clients' keepalive
+]
+_STATUSES = {
+    InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    TryAgainError: grpc.StatusCode.UNAVAILABLE,
+    TierError: grpc.StatusCode.FAILED_PRECONDITION,
+}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a process listens, and the host name under which others find it."""
+
+    host: str = LOOPBACK
+    port: int = 0
+    advertise: str | None = None
+    metrics_port: int | None = None
+    insecure: bool = False
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Service:
+    """Bound when made, and serving after `start`. Calls beyond `threads` are refused, not queued."""
+
+    def __init__(self, endpoint: Endpoint, access: Access, threads: int) -> None:
+        try:
+            bound = [ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(endpoint.host, None)]
+        except (socket.gaierror, UnicodeError):
+            raise InputError(f"--host {endpoint.host!r} is not an address or a known name") from None
+        require(
+            access.token or endpoint.insecure or all(address.is_loopback for address in bound),
+            f"{endpoint.host} is not loopback, so give --token-file, or --insecure to let anyone who can connect in",
+        )
+        checks, credentials = [TokenCheck(access)] if access.token else [], access.server_credentials()
+        self._server = grpc.server(ThreadPoolExecutor(threads), None, checks, _OPTIONS, threads)
+        target = _join(endpoint.host, endpoint.port)
+        try:
+            add = self._server.add_secure_port if credentials else self._server.add_insecure_port
+            port = add(target, *filter(None, [credentials]))
+        except RuntimeError:
+            doubt = ", and does the key belong to the certificate" if credentials else ""
+            raise InputError(f"cannot listen on {target}; is the port free{doubt}?") from None
+        everywhere = any(address.is_unspecified for address in bound)
+        self.address = _join(endpoint.advertise or (socket.getfqdn() if everywhere else endpoint.host), port)
+        self.metrics, self._health, self._serving = Metrics(), health.HealthServicer(), False
+        self._names = [health.OVERALL_HEALTH]
+        self.metrics.gauge("serving", "1 while the health service says SERVING.", lambda: self._serving)
+        if endpoint.metrics_port is not None:
+            self.metrics.publish(endpoint.host, endpoint.metrics_port)
+
+    def start(self, functions: Mapping[str, Callable[[Any], Any]]) -> None:
+        """Serve each named method with a plain function from its request (or their iterator) to its reply."""
+        services = sorted({METHODS[name].containing_service.full_name for name in functions})
+        for name, function in functions.items():
+            handlers = {name: _Handler(METHODS[name], function, self.metrics).for_grpc()}
+            service = METHODS[name].containing_service.full_name
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self._names += services
+        self._announce_health()
+        self._server.start()
+
+    def set_serving(self, serving: bool) -> None:
+        if serving != self._serving:
+            self._serving = serving
+            self._announce_health()
+
+    def stop(self) -> None:
+        self.set_serving(False)
+        self._server.stop(grace=1).wait()
+
+    def _announce_health(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in self._names:
+            self._health.set(name, states.SERVING if self._serving else states.NOT_SERVING)
+
+
+class _Handler:
+    def __init__(self, method: MethodDescriptor, function: Callable[[Any], Any], metrics: Metrics) -> None:
+        self._method, self._function, self._calls = method, function, metrics.calls
+        self._latency, self._parse = metrics.latency.labels(method.name), GetMessageClass(method.input_type).FromString
+        self._received, self._sent = (metrics.bytes.labels(method.name, way) for way in ("received", "sent"))
+
+    def for_grpc(self) -> grpc.RpcMethodHandler:
+        def unary(request: Any, context: grpc.ServicerContext) -> Any:
+            (reply,) = self._replies(request, context)
+            return reply
+
+        make = getattr(grpc, f"{call_kind(self._method)}_rpc_method_handler")
+        return make(self._replies if self._method.server_streaming else unary, self._read, self._write)
+
+    def _replies(self, request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
+        asked = time.perf_counter()
+
+        def noted(requests: Iterable[Any]) -> Iterator[Any]:
+            nonlocal asked
+            for message in requests:
+                asked = time.perf_counter()
+                yield message
+
+        with self._as_status(context):
+            result = self._function(noted(request) if self._method.client_streaming else request)
+            for reply in result if self._method.server_streaming else [result]:
+                self._latency.observe(time.perf_counter() - asked)
+                yield reply
+
+    @contextmanager
+    def _as_status(self, context: grpc.ServicerContext) -> Iterator[None]:
+        status = grpc.StatusCode.UNKNOWN
+        try:
+            yield
+            status = grpc.StatusCode.OK
+        except (GeneratorExit, grpc.RpcError):
+            status = grpc.StatusCode.CANCELLED
+            raise
+        except PsembedError as error:
+            status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+            context.abort(status, str(error))
+        except MemoryError:
+            status = grpc.StatusCode.FAILED_PRECONDITION
+            context.abort(status, "the server is out of memory")
+        finally:
+            self._calls.labels(self._method.name, status.name).inc()
+
+    def _read(self, data: bytes) -> Any:
+        self._received.inc(len(data))
+        return self._parse(data)
+
+    def _write(self, message: Any) -> bytes:
+        data = message.SerializeToString()
+        self._sent.inc(len(data))
+        return data

@@ -1,0 +1,179 @@
+"""Tokens, TLS, health, reflection and metrics, on real processes."""
+
+import re
+import socket
+import subprocess
+import sys
+import urllib.request
+from dataclasses import replace
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import trustme
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import psembed
+from psembed.psserver.access import OPEN, Access
+from psembed.psserver.client.job import Job
+from psembed.psserver.client.session import Session
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.errors import InputError
+from psembed.psserver.kernels.jit import kernel
+from psembed.psserver.launcher import LocalTier
+from psembed.psserver.serving import Endpoint, Service
+from psembed.psserver.transport import METHODS, address_of, open_channel
+from psembed.psserver.wire.slices_pb2 import Batch, OpenSession, Update
+from tests.graphs import new_slices
+from tests.processes import eventually
+
+
+def issue(folder, authority):
+    folder.mkdir()
+    files = {f"tls_{name}": str(folder / f"{name}.pem") for name in ("ca", "cert", "key")}
+    certificate = authority.issue_cert("tier.test")
+    for pem, path in zip(
+        (authority.cert_pem, certificate.cert_chain_pems[0], certificate.private_key_pem), files.values(), strict=True
+    ):
+        pem.write_to_path(path)
+    return Access.load(**files, tls_name="tier.test", mutual_tls=True)
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    access = issue(tmp_path_factory.mktemp("tls") / "ours", trustme.CA()).with_fresh_token()
+    with LocalTier(2, access=access, restart=False) as local, Tier(local.address, 30, access) as tier:
+        local.wait_until_ready()
+        yield local, tier
+
+
+def served_methods(address, access):
+    """Every method of every service that the process says it has."""
+    with open_channel(address, access) as channel:
+        ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+        (reply,) = ask(iter([reflection_pb2.ServerReflectionRequest(list_services="")]), metadata=access.metadata)
+    services = [descriptor_pool.Default().FindServiceByName(s.name) for s in reply.list_services_response.service]
+    return [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+
+
+def first_status(channel, method, access):
+    call = channel.stream_stream(method)(iter([b""]), timeout=20, metadata=access.metadata)
+    try:
+        next(call, None)
+    except grpc.RpcError as error:
+        return error.code()
+    call.cancel()
+    return grpc.StatusCode.OK
+
+
+def test_every_method_refuses_a_missing_or_wrong_token_and_an_untrusted_certificate(guarded, tmp_path):
+    (local, tier), foreign = guarded, issue(tmp_path / "theirs", trustme.CA())
+    good, refused = local.access, (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNAVAILABLE)
+    clients = [
+        (replace(good, token=""), refused[:1]),
+        (replace(good, token=good.token[:-1]), refused[:1]),
+        (good.with_fresh_token(), refused[:1]),
+        (replace(good, tls_cert=foreign.tls_cert, tls_key=foreign.tls_key), refused[1:]),
+        (replace(good, tls_cert=None, tls_key=None), refused[1:]),
+        (replace(good, tls_ca=foreign.tls_ca), refused[1:]),
+        (replace(good, tls_name="other.test"), refused[1:]),
+        (replace(OPEN, token=good.token), refused[1:]),
+    ]
+    walked = []
+    for address in (local.address, address_of(tier.status().map.servers[0].name)):
+        methods = served_methods(address, good)
+        walked += methods
+        for access, expected in clients:
+            with open_channel(address, access) as channel:
+                assert {first_status(channel, method, access) for method in methods} == set(expected)
+        with open_channel(address, good) as channel:
+            for method in methods:  # the right client gets as far as the method, which may dislike an empty request
+                assert first_status(channel, method, good) != grpc.StatusCode.UNAUTHENTICATED
+            assert first_status(channel, "/grpc.health.v1.Health/Check", good) == grpc.StatusCode.OK
+    assert {method.rpartition("/")[2] for method in walked} >= {*METHODS, "Check", "Watch", "ServerReflectionInfo"}
+
+
+def test_copies_are_shipped_over_mutual_tls_and_the_token_is_in_no_arguments(guarded, tmp_path):
+    local, tier = guarded
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbf" + local.access.token.encode() + b"\r\n")
+    files = {name: value for name, value in vars(local.access).items() if name.startswith("tls_")}
+    with psembed.Tables(local.address, token_file=tmp_path / "token", **files) as tables:
+        table = tables.create("t", keys=4, width=1, replicas=2)
+        table.write([1], [[5]])  # acknowledged only once the copy has it
+        assert table.read([1]).tolist() == [[5]]
+    for process in map(psutil.Process, [server.pid for server in (*local.servers, local.coordinator)]):
+        assert local.access.token not in str([process.cmdline(), process.environ(), repr(tier.peers.access)])
+    with (
+        Tier(local.address, 5, local.access.with_fresh_token()) as stranger,
+        pytest.raises(InputError, match="--token-file"),
+    ):
+        stranger.status()
+
+
+def test_off_loopback_needs_a_token_or_an_explicit_flag():
+    with pytest.raises(InputError, match="not loopback, so give --token-file, or --insecure"):
+        Service(Endpoint("0.0.0.0"), OPEN, 8)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("", "one token of 16"), ("short", "one token of 16"), (None, "cannot read")]
+)
+def test_a_useless_token_file_is_refused(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "token").write_text(content)
+    with pytest.raises(InputError, match=message):
+        Access.load(tmp_path / "token")
+
+
+def test_a_server_reports_its_health_and_metrics_and_drains_on_sigterm():
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+
+    def metric(name):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://127.0.0.1:{port}/metrics"
+        ) as page:
+            return float(re.search(rf"^{re.escape(name)} (\S+)$", page.read().decode(), re.MULTILINE)[1])
+
+    with LocalTier(1) as local, Tier(local.address) as tier:
+        command = [sys.executable, "-m", "psembed", "server", "--ps", local.address, "--metrics-port", str(port)]
+        server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        try:
+            address = server.stdout.readline().split()[-1]
+            assert {c.laddr.ip.removeprefix("::ffff:") for c in psutil.Process(server.pid).net_connections()} == {
+                "127.0.0.1"
+            }
+            eventually(lambda: metric("psembed_serving") and len(tier.status().map.servers) == 2)
+            with open_channel(address, OPEN) as channel, Job(tier) as job:
+                states = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=300)
+                assert next(states).status == health_pb2.HealthCheckResponse.SERVING
+                slices = new_slices(job, 1000, replicas=2, ship_seconds=3600)
+                with Session(tier, OpenSession(window=1, range_size=32)) as session:
+                    tier.retrying(slices.store, session.connect)
+                    session.exchange(None, Batch(tokens=bytes(8), lengths=b"\2\0", ranges=bytes(4)))
+                    session.exchange(Update(logits=bytes(68), rate=0.1), None)
+                assert metric("psembed_replication_lag_seconds") > 0
+                slices.flush()
+                assert metric("psembed_replication_lag_seconds") == 0
+                before = slices.read(np.arange(1000))[0]
+                assert metric('psembed_calls_total{method="ReadRows",status="OK"}') == 1
+                assert metric('psembed_bytes_total{direction="sent",method="ReadRows"}') > before.nbytes / 2
+                assert metric('psembed_reply_seconds_count{method="Train"}') == 3
+                assert metric("process_resident_memory_bytes") > metric("psembed_array_bytes") > before.nbytes
+                server.terminate()
+                assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING
+                states.cancel()
+                assert server.wait(60) == 0
+                np.testing.assert_array_equal(slices.read(np.arange(1000))[0], before)
+        finally:
+            server.kill()
+            server.communicate()
+
+
+def test_kernels_run_where_no_folder_can_hold_their_cache(monkeypatch):
+    monkeypatch.setattr("numba.core.caching.FunctionCache._impl_class._locator_classes", [])
+    assert kernel(lambda x: x + 1)(2) == 3
