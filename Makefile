@@ -4,7 +4,7 @@ BIN := .venv/bin
 GENERATOR := grpcio-tools==1.67.1
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc -Ipsembed/psserver/wire=protos protos/*.proto
 
-.PHONY: setup java demo test lint protos clean
+.PHONY: setup java demo cluster-demo pack test lint protos clean
 
 setup: java .venv/installed
 
@@ -26,6 +26,12 @@ java:
 
 demo: setup
 	$(BIN)/python examples/demo.py out/demo
+
+cluster-demo:
+	deploy/cluster-demo.sh out/cluster-demo
+
+pack:
+	PYTHON=$(PYTHON) deploy/pack.sh dist/psembed-env.tar.gz
 
 test: setup
 	$(BIN)/pytest

@@ -1,10 +1,11 @@
 """Embed a made-up shop's baskets, and show which products come out alike.
 
-    python examples/demo.py FOLDER
+    python examples/demo.py FOLDER [--step write|run|show]
 
 Each shopper has one hobby, but a third of what they buy is at random. psembed sees only who bought what.
 """
 
+import argparse
 import csv
 import random
 import subprocess
@@ -19,6 +20,7 @@ HOBBIES = {
     "music": "guitar, plectrum, capo, amplifier, metronome, music stand, tuner, songbook",
     "painting": "easel, canvas, oil paint, palette, brush, turpentine, sketchbook, charcoal",
 }
+SHELVES = [products.split(", ") for products in HOBBIES.values()]
 SHOPPERS, PURCHASES, AT_RANDOM = 1200, 6, 1 / 3
 
 
@@ -29,26 +31,37 @@ def psembed(*arguments: object) -> str:
     return done.stdout
 
 
-def main(folder: Path) -> None:
-    shelves, draw = [products.split(", ") for products in HOBBIES.values()], random.Random(0)
+def write(folder: Path) -> None:
+    draw = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "purchases.csv").open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["customer", "product"])
         for shopper in range(SHOPPERS):
             for _ in range(PURCHASES):
-                shelf = draw.choice(shelves) if draw.random() < AT_RANDOM else shelves[shopper % len(shelves)]
+                shelf = draw.choice(SHELVES) if draw.random() < AT_RANDOM else SHELVES[shopper % len(SHELVES)]
                 table.writerow([shopper, draw.choice(shelf)])
+
+
+def run(folder: Path) -> None:
     psembed("run", folder / "purchases.csv", "--src-type", "shopper", "--dst-type", "product", "--out", folder)
+
+
+def show(folder: Path) -> None:
     print("\nThe products most like each of these, learnt from purchases alone:\n")
     right = 0
-    for shelf in shelves:
+    for shelf in SHELVES:
         found = [line.split("\t")[0] for line in psembed("similar", folder, shelf[0], "--top", 5).splitlines()]
         right += len(set(found) & set(shelf))
         print(f"  {shelf[0]:8} {', '.join(found)}")
-    print(f"\n{right} of {5 * len(shelves)} belong to the same hobby; chance would give about 4.")
-    print(f"Try another: .venv/bin/psembed similar {folder} compass")
+    print(f"\n{right} of {5 * len(SHELVES)} belong to the same hobby; chance would give about 4.")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    steps = {"write": write, "run": run, "show": show}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--step", choices=steps, help="do this step alone")
+    arguments = parser.parse_args()
+    for name in [arguments.step] if arguments.step else steps:
+        steps[name](arguments.folder)

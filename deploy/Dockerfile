@@ -1,0 +1,27 @@
+# One image for Spark's master, workers and driver, and for the coordinator and the servers.
+ARG BASE=debian:bookworm-slim
+FROM ${BASE}
+
+RUN mkdir -p /usr/share/man/man1 \
+    && apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates curl default-jre-headless procps python3-venv \
+    && rm -r /var/lib/apt/lists/* \
+    && useradd --create-home --uid 10001 psembed \
+    && install --directory --owner psembed /data /state /secrets
+
+ENV PATH=/opt/psembed/bin:$PATH SPARK_HOME=/opt/spark PYSPARK_PYTHON=/opt/psembed/bin/python
+
+# The dependencies alone first, so that a change to the source does not install them again.
+COPY setup.cfg /src/
+RUN python3 -m venv /opt/psembed \
+    && python -c "import configparser as c; p = c.ConfigParser(); p.read('/src/setup.cfg'); \
+print(p['options']['install_requires'])" > /src/requirements.txt \
+    && pip install --no-cache-dir --requirement /src/requirements.txt \
+    && ln -s /opt/psembed/lib/python3*/site-packages/pyspark "$SPARK_HOME"
+
+COPY . /src/
+RUN pip install --no-cache-dir --no-deps /src && rm -r /src
+
+USER 10001
+WORKDIR /home/psembed
+CMD ["psembed", "--help"]

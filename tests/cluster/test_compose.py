@@ -1,0 +1,124 @@
+"""The mini-cluster of docker-compose.yml, with every role in a container of its own."""
+
+import json
+import os
+import re
+import subprocess
+import uuid
+from contextlib import contextmanager
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.cluster.images import IMAGE, build_image, call, obstacle, succeeds
+from tests.pipeline.outputs import ROOT, latest, micro_f1, report
+from tests.processes import eventually
+
+pytestmark = pytest.mark.timeout(1500)
+STANDING = "--ps", "coordinator:7600", "--token-file", "/secrets/token"
+
+
+class Cluster:
+    def __init__(self):
+        self.project = f"psembed-test-{uuid.uuid4().hex[:6]}"
+        settings = {"PSEMBED_IMAGE": IMAGE, "PSEMBED_PS_PORT": "", "PSEMBED_SPARK_UI_PORT": ""}
+        self.environment = os.environ | settings | {"COMPOSE_PROJECT_NAME": self.project, "COMPOSE_HTTP_TIMEOUT": "300"}
+        self.program = ["docker", "compose"] if succeeds("docker", "compose", "version") else ["docker-compose"]
+
+    def compose(self, *arguments):
+        return call(*self.program, *arguments, cwd=ROOT, env=self.environment)
+
+    def container(self, service):
+        return self.compose("ps", "-q", service).strip()
+
+    def inside(self, service, *command):
+        return call("docker", "exec", self.container(service), *command)
+
+    @contextmanager
+    def job(self, out, *flags):
+        """Submit blogcatalog, give a function that waits for its log to match, and copy the run to `out`."""
+        log, remote = out.with_suffix(".log"), f"/data/{uuid.uuid4().hex}"
+        command = [*self.program, "run", "--rm", "-T", "submit", "run", "/data/edges.tsv.gz", "--out", remote, *flags]
+        with log.open("w") as file:
+            driver = subprocess.Popen(command, cwd=ROOT, env=self.environment, stdout=file, stderr=file)
+
+        def until(pattern):
+            eventually(lambda: re.search(pattern, log.read_text()) or driver.poll() is not None, 600)
+            assert driver.poll() is None, log.read_text()
+
+        try:
+            yield until
+            assert driver.wait(900) == 0, log.read_text()
+        finally:
+            driver.kill()
+        call("docker", "cp", f"{self.container('master')}:{remote}", out)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := obstacle():
+        pytest.skip(reason)
+    build_image()
+    made = Cluster()
+    yield made
+    made.compose("kill")
+    made.compose("down", "--volumes", "--remove-orphans", "--timeout", "0")
+
+
+def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(cluster, tmp_path):
+    said = call(ROOT / "deploy/cluster-demo.sh", tmp_path, env=cluster.environment)
+    assert int(re.search(r"(\d+) of 30 belong", said)[1]) >= 28
+    figures = report(tmp_path)
+    assert pq.read_table(latest(tmp_path) / "embeddings").num_rows == figures["nodes"] == 1248
+    assert (figures["tier"]["servers"], figures["training"]["peak_sessions"]) == (3, 2)
+    for container in json.loads(call("docker", "inspect", *cluster.compose("ps", "-q").split())):
+        assert container["Config"]["User"] == "10001"
+        published = [entry for entries in container["NetworkSettings"]["Ports"].values() for entry in entries or []]
+        assert all(entry["HostIp"] == "127.0.0.1" for entry in published)
+    token, stored = cluster.inside("master", "cat", "/secrets/token").strip(), tmp_path.rglob("*.json")
+    interface = cluster.inside("master", "curl", "--silent", "http://master:8080/json/")
+    assert token not in "".join([said, cluster.compose("logs"), interface, *(path.read_text() for path in stored)])
+
+
+@pytest.fixture
+def blogcatalog(cluster, data, tmp_path, request):
+    """A whole cluster with the graph on it. Checks the quality of the run that the test leaves in the folder."""
+    cluster.compose("up", "--detach")
+    call("docker", "cp", data / "blogcatalog/edges.tsv.gz", f"{cluster.container('master')}:/data/")
+    yield tmp_path / "out"
+    score = micro_f1(data, "blogcatalog", tmp_path / "out")
+    print(f"\n{request.node.name}: micro-F1 {score}, {report(tmp_path / 'out')['tier']}")
+    assert score >= 0.41
+
+
+@pytest.mark.exhaustive
+def test_blogcatalog_on_the_standing_tier(cluster, blogcatalog):
+    with cluster.job(blogcatalog, *STANDING):
+        pass
+    assert report(blogcatalog)["tier"]["servers"] == 3
+
+
+@pytest.mark.exhaustive
+def test_blogcatalog_on_servers_that_the_job_starts_and_ends(cluster, blogcatalog):
+    def servers():
+        return [cluster.inside(f"worker-{n}", "ps", "-eww", "-o", "args").count("psserver server") for n in (1, 2)]
+
+    with cluster.job(blogcatalog) as until:
+        until("push: done")
+        assert servers() == [1, 1]
+    eventually(lambda: servers() == [0, 0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("fault", "service"), [("kill", "server-1"), ("kill", "worker-2"), ("cut", "server-2")])
+def test_blogcatalog_with_a_container_lost_in_training(cluster, blogcatalog, fault, service):
+    victim = cluster.container(service)
+    harm = ["kill", victim] if fault == "kill" else ["network", "disconnect", f"{cluster.project}_default", victim]
+    try:
+        with cluster.job(blogcatalog, *STANDING, "--replicas", "2") as until:
+            until(r"train: [2-7]\d%")
+            call("docker", *harm)
+            assert "train: done" not in blogcatalog.with_suffix(".log").read_text()
+    finally:
+        call("docker", "rm", "--force", victim)
+    assert report(blogcatalog)["tier"]["reloads"] == 0

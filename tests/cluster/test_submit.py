@@ -1,0 +1,45 @@
+"""spark-submit with executors in processes of their own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.images import call
+from tests.graphs import communities
+from tests.pipeline.outputs import COMMAND, ROOT, communities_found, write_edges
+
+
+def submit(folder, *options, flags=(), **environment):
+    edges = write_edges(folder / "edges.csv", communities(800, outside=0.15))
+    command = [COMMAND.with_name("spark-submit"), "--master", "local-cluster[1,2,1024]", *options]
+    command += [
+        ROOT / "psembed/psembed-submit.py",
+        "run",
+        edges,
+        "--out",
+        folder / "out",
+        "--walk-length",
+        "20",
+        *flags,
+    ]
+    python = {"PYSPARK_DRIVER_PYTHON": sys.executable, "PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
+    environment = os.environ | python | {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_SCALA_VERSION": "2.13"} | environment
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.exhaustive
+def test_executors_without_psembed_are_refused_and_work_with_the_packed_environment(tmp_path):
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    refused = submit(tmp_path, PYSPARK_PYTHON=str(tmp_path / "bare/bin/python"), PYTHONPATH="")
+    assert refused.returncode == 2
+    assert "has none; install the same there" in refused.stdout
+    call(
+        ROOT / "deploy/pack.sh", tmp_path / "env.tar.gz", env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": ""}
+    )
+    done = submit(
+        tmp_path, "--archives", f"{tmp_path}/env.tar.gz#env", PYSPARK_PYTHON="./env/bin/python", PYTHONPATH=""
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert communities_found(tmp_path / "out") > 0.9
