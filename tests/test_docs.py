@@ -1,0 +1,43 @@
+"""The docs against the product."""
+
+import re
+
+import psembed
+from psembed.pipeline.cli import main
+from psembed.pipeline.config import Settings, flag
+from tests.pipeline.outputs import ROOT
+
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+REFERENCE = PAGES[ROOT / "docs/reference.md"]
+
+
+def test_every_command_setting_and_public_name_is_documented():
+    text = "".join(PAGES.values())
+    assert [name for name in Settings.model_fields if flag(name) not in text and f"`{name}`" not in text] == []
+    assert [name for name in main.commands if f"`{name}" not in REFERENCE] == []
+    assert [name for name in psembed.__all__ if f"`psembed.{name}" not in REFERENCE] == []
+
+
+def test_exit_codes_are_as_documented():
+    rows = re.findall(r"^\| (\d+) \| `psembed\.(\w+)`", REFERENCE, re.MULTILINE)
+    errors = {name: getattr(psembed, name).exit_code for name in psembed.__all__ if name.endswith("Error")}
+    assert {name: int(code) for code, name in rows} == errors
+
+
+def test_the_flags_in_examples_exist():
+    examples = re.findall(r"^psembed (\w+) ([^#\n]*)", "".join(PAGES.values()), re.MULTILINE)
+    checked = 0
+    for name, arguments in examples:
+        if name in main.commands:
+            known = {option for parameter in main.commands[name].params for option in parameter.opts}
+            assert set(re.findall(r"--[a-z-]+", arguments)) <= known, (name, arguments)
+            checked += 1
+    assert checked > 20
+
+
+def test_links_lead_to_a_page_and_a_heading():
+    for path, text in PAGES.items():
+        for target, heading in re.findall(r"\]\((?!http)([\w/.]*)#?([\w-]*)\)", text):
+            page = PAGES[(path.parent / target).resolve() if target else path]
+            headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", page, re.M)]
+            assert not heading or heading in headings, (path.name, target, heading)
