@@ -44,7 +44,7 @@ class Checkpoints:
             if older.startswith("rows-") and older != name:
                 (self._folder / older).remove()
         self._saved_at = time.monotonic()
-        log.info("saved a checkpoint")
+        log.info("saved a checkpoint in %s", self._folder)
 
     def load(self) -> Checkpoint | None:
         record = self._latest()

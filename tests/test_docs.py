@@ -39,5 +39,7 @@ def test_links_lead_to_a_page_and_a_heading():
     for path, text in PAGES.items():
         for target, heading in re.findall(r"\]\((?!http)([\w/.]*)#?([\w-]*)\)", text):
             page = PAGES[(path.parent / target).resolve() if target else path]
-            headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", page, re.M)]
+            headings = [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", page, re.M)
+            ]
             assert not heading or heading in headings, (path.name, target, heading)

@@ -22,7 +22,7 @@ class Job:
 
     def create_store(self, name: str, spec: pb.StoreSpec) -> str:
         """Returns the store's full name, by which any connection can reach it."""
-        self.tier.coordinator("CreateStore", pb.Store(name=f"{self.name}/{name}", spec=spec))
+        self.tier.adopt(self.tier.coordinator("CreateStore", pb.Store(name=f"{self.name}/{name}", spec=spec)))
         return f"{self.name}/{name}"
 
     def drop_store(self, store: str) -> None:

@@ -134,7 +134,6 @@ class Tables:
         require(replicas <= max(1, servers), f"{replicas} copies need as many servers, and the tier has {servers}")
         self._job = self._job or Job(self._tier, "tables", self._lease)
         store = self._job.create_store(name, spec)
-        self._tier.refresh()  # the cached map may still show a table of this name that was refused
         created = self.open(store)
         try:
             created.clock()  # makes each server load the update function

@@ -62,7 +62,7 @@ class Tier:
     def layout(self, store: str) -> Layout:
         """By the cached map, unless that does not know the store."""
         if store not in self._map.stores:
-            self._adopt(self.coordinator("GetMap", pb.MapRequest(known_version=self._map.version)))
+            self.adopt(self.coordinator("GetMap", pb.MapRequest(known_version=self._map.version)))
         tier_map = self._map
         if store not in tier_map.stores:
             raise TierError(f"the tier has no store {store}: its job ended, or the job's lease lapsed")
@@ -72,7 +72,7 @@ class Tier:
         """Fetch the map if the coordinator is up. Work goes on by the old one if it is not."""
         request = pb.MapRequest(known_version=self._map.version)
         with suppress(TryAgainError):
-            self._adopt(self.peers.call(self.address, "GetMap", request, COORDINATOR_TIMEOUT))
+            self.adopt(self.peers.call(self.address, "GetMap", request, COORDINATOR_TIMEOUT))
 
     def retrying(self, store: str, attempt: Callable[[Layout], T]) -> T:
         """Repeat `attempt`, by a fresh layout each time, for as long as it raises TryAgainError."""
@@ -119,7 +119,7 @@ class Tier:
         self.refresh()
         return any(known.name == server for known in self._map.servers)
 
-    def _adopt(self, reply: pb.MapReply) -> None:
+    def adopt(self, reply: pb.MapReply) -> None:
         if reply.map.version > self._map.version:
             self._map = reply.map
 

@@ -1,8 +1,6 @@
 """The partitions that one server holds, kept in step with the coordinator's map by heartbeats."""
 
 import os
-import resource
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +9,7 @@ import psutil
 
 from psembed.psserver.access import Access
 from psembed.psserver.errors import TryAgainError
-from psembed.psserver.machine import MACHINE
+from psembed.psserver.machine import MACHINE, peak_memory
 from psembed.psserver.server.partition import Partition
 from psembed.psserver.stores.base import Store
 from psembed.psserver.transport import Peers
@@ -59,8 +57,7 @@ class Holdings:
                 machine=MACHINE,
                 array_bytes=self.array_bytes(),
                 resident_bytes=psutil.Process().memory_info().rss,
-                peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-                * (1 if sys.platform == "darwin" else 1024),
+                peak_bytes=peak_memory(),
             )
             filled = [done for partition in held for done in partition.filled()]
             request = pb.HeartbeatRequest(server=self.me, known_version=self.map.version, filled=filled, usage=usage)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.errors import require
 from psembed.spark_jobs import export
 from psembed.spark_jobs.checkpoints import Checkpoints
 from psembed.spark_jobs.tasks import TierLink
@@ -41,7 +42,6 @@ class Training:
         if saved:
             cursor = saved.cursor
             log.info("resuming from the checkpoint after round %d of %d", cursor["round"], cursor["rounds"])
-            export.push_rows(saved.rows, self.link, self.store)
         else:
             cursor = {"round": 0, "workers": self.workers(), "tokens": 0, "curve": empty_curve().tolist()}
         recipe = Recipe.derive(profile, window, rate, seed, cursor["workers"])
@@ -51,7 +51,10 @@ class Training:
         resumed_at, peak = cursor["round"], 0
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
-            if not saved:
+            if saved:
+                loaded = export.push_rows(saved.rows, self.link, self.store)
+                require(loaded == slices.nodes, f"the checkpoint has {loaded:,} of {slices.nodes:,} rows; delete it")
+            else:
                 hubs, history = profile.damping(recipe.in_flight)
                 slices.write(hubs, None, history)
             for number in range(resumed_at, rounds):
