@@ -46,12 +46,8 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
 def _join_submitted(verbose: bool) -> SparkSession:
     """The master and the config are the submitter's. Only the driver's log is quietened, unless they set its level."""
     SparkContext._ensure_initialized()
-    config = SparkConf()
-    if not verbose and not config.contains("spark.log.level"):
-        assert SparkContext._jvm
-        logs = SparkContext._jvm.org.apache.logging.log4j
-        logs.core.config.Configurator.setRootLevel(logs.Level.OFF)
-    return SparkSession.builder.getOrCreate()
+    quiet = not verbose and not SparkConf().contains("spark.log.level")
+    return SparkSession.builder.config(map={"spark.log.level": "OFF"} if quiet else {}).getOrCreate()
 
 
 @contextmanager

@@ -9,6 +9,11 @@ from psembed.psserver.launcher import LocalTier
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_collection_modifyitems(items):
+    """Containers last: they are the slowest, and their image may still be building."""
+    items.sort(key=lambda item: item.path.parent.name == "cluster")
+
+
 @pytest.fixture(scope="session")
 def spark():
     from psembed.pipeline.session import start_spark

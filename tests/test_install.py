@@ -10,7 +10,8 @@ from tests.graphs import communities
 from tests.pipeline.outputs import ROOT, communities_found, write_edges
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job_beside_the_users_own_modules(tmp_path, source):
     def call(*command, **options):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)

@@ -1,13 +1,16 @@
-"""The product's image, on a base made with debootstrap, for machines that reach no image registry."""
+"""The product's image, on a base made with debootstrap, for machines that reach no image registry.
 
+`python3 -m tests.cluster.images` builds it ahead of the tests, and needs no package.
+"""
+
+import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.pipeline.outputs import ROOT
-
+ROOT = Path(__file__).resolve().parents[2]
 BASE, IMAGE = "psembed-test-base", "psembed-test"
 TRUSTED = Path("/usr/local/share/ca-certificates")
 
@@ -46,10 +49,12 @@ def build_base():
 
 
 def build_image():
-    if not succeeds("docker", "image", "inspect", BASE):
-        build_base()
-    arguments = "--network", "host", "--build-arg", f"BASE={BASE}", "--tag", IMAGE
-    call("docker", "build", *arguments, "--file", ROOT / "deploy/Dockerfile", ROOT)
+    with open(__file__) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # wait for a build that is under way, and then find its layers
+        if not succeeds("docker", "image", "inspect", BASE):
+            build_base()
+        arguments = "--network", "host", "--build-arg", f"BASE={BASE}", "--tag", IMAGE
+        call("docker", "build", *arguments, "--file", ROOT / "deploy/Dockerfile", ROOT)
 
 
 if __name__ == "__main__":

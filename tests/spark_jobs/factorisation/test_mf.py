@@ -10,7 +10,6 @@ import pytest
 from psembed import DivergedError, InputError
 from psembed.pipeline import jobs
 from psembed.pipeline.config import load_settings
-from psembed.pipeline.context import open_context
 from psembed.pipeline.publishing import publish_run
 from psembed.psserver.launcher import LocalTier
 from psembed.spark_jobs.checkpoints import Checkpoints
@@ -46,7 +45,7 @@ def run(spark, standing, rated, tmp_path):
             trained.append(jobs.embed_edges(context, edges, *rest))
             return trained[0]
 
-        published = publish_run(tmp_path, settings, {}, open_context(settings, lambda: spark), train)
+        published = publish_run(spark, tmp_path, settings, {}, train)
         return published, trained[0].report
 
     return publish
@@ -62,7 +61,7 @@ def prepare(spark, rows, schema="src string, dst string, weight double", holdout
 
 def test_published_vectors_predict_the_ratings_with_the_reported_error(run, rated):
     published, report = run(replicas=2, staleness=0)
-    vectors = pd.read_parquet(published.folder / "embeddings").set_index(["type", "id"]).vector
+    vectors = pd.read_parquet(published.folder.path / "embeddings").set_index(["type", "id"]).vector
     users, items = (np.stack(vectors[kind][rated[f"{kind}_id"]].to_numpy()) for kind in ("user", "item"))
     squares = ((users * items).sum(axis=1) - rated.rating) ** 2
     held, figures = report["ratings"]["held_out"], report["training"]
@@ -73,7 +72,7 @@ def test_published_vectors_predict_the_ratings_with_the_reported_error(run, rate
     assert squares.sum() == pytest.approx(reported, rel=1e-3)
     assert published.manifest()["metric"] == "dot"
     assert report["node_types"] == {"user": 200, "item": 120}
-    assert len(pd.read_parquet(published.folder / "state")) == 320
+    assert len(pd.read_parquet(published.folder.path / "state")) == 320
 
 
 def test_it_survives_killed_workers_lost_shards_and_tasks_without_a_slot(run, monkeypatch, tmp_path):
@@ -116,6 +115,30 @@ def test_shards_in_waves_resume_from_a_checkpoint_when_the_only_copy_is_lost(run
         report = run(epochs=4, ps=local.address)[1]
     assert report["tier"]["reloads"] == 1
     assert {"resumed_at_epoch": 3, "rounds": 1, "shards": 4, "workers": 2}.items() <= report["training"].items()
+    assert report["training"]["held_out_rmse"] < GOOD
+
+
+def test_a_second_copy_takes_over_and_the_same_run_id_resumes_after_the_driver_is_lost(run, monkeypatch):
+    train, save = rounds.Factorisation._train, Checkpoints.save
+
+    def save_and_then_die(self, rows, cursor):
+        save(self, rows, cursor)
+        raise KeyboardInterrupt
+
+    def kill_and_then_train(self, epochs):
+        local.servers[0].kill()
+        return train(self, epochs)
+
+    monkeypatch.setattr(rounds.Factorisation, "_epochs_per_round", lambda self: 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", save_and_then_die)
+        with pytest.raises(KeyboardInterrupt):
+            run(checkpoint_seconds=0.01)
+    monkeypatch.setattr(rounds.Factorisation, "_train", kill_and_then_train)
+    with LocalTier(2, restart=False, dead_after=3) as local:
+        local.wait_until_ready()
+        report = run(ps=local.address, replicas=2)[1]
+    assert (report["tier"]["reloads"], report["training"]["resumed_at_epoch"]) == (0, 4)
     assert report["training"]["held_out_rmse"] < GOOD
 
 
