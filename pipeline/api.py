@@ -27,7 +27,7 @@ def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> D
     require(isinstance(edges, DataFrame), "`edges` should be a Spark DataFrame of a classic session, not Spark Connect")
     checked, spark = load_settings(settings), edges.sparkSession
     if out is not None:
-        origin = {"command": "run", "inputs": []}
+        origin = {"command": "run", "inputs": [f"DataFrame {edges.semanticHash() & 0xFFFFFFFF:08x}"]}
         run = publish_run(spark, out, checked, origin, lambda context, *rest: jobs.embed_edges(context, edges, *rest))
         return read_parquet(spark, run.folder / "embeddings")
     if not runs_locally(spark):  # no folder is shared with the executors, so there are no checkpoints

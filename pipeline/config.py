@@ -80,6 +80,12 @@ class JobSettings(AccessSettings):
     timeout: float = Field(120, ge=1, le=86400, description="Seconds to wait for a server before giving up.")
 
 
+_ONLY_FOR = {
+    "node2vec": [*WalkSettings.model_fields, "window", "slices", "repeats"],
+    "mf": ["epochs", "staleness", "regularisation", "holdout"],
+}
+
+
 class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, GraphSettings, SourceSettings):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -89,6 +95,12 @@ class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, Grap
         require(
             self.ps or self.replicas <= self.servers, f"--replicas {self.replicas} needs at least as many --servers"
         )
+        for algorithm, names in _ONLY_FOR.items():
+            for name in names:
+                unused = algorithm != self.algorithm and getattr(self, name) != type(self).model_fields[name].default
+                require(
+                    not unused, f"{flag(name)} is for --algorithm {algorithm}, and {self.algorithm} would ignore it"
+                )
         if self.algorithm == "mf":
             require(self.dim >= 3, "--algorithm mf needs a --dim of 3 or more: two columns hold the biases")
             require(not self.half_life, "--half-life would change the ratings of --algorithm mf; use --since")

@@ -46,8 +46,10 @@ class Context:
         self.reloads = 0
 
     def workers(self) -> int:
-        """The tasks to run at once: as many as asked for, if Spark has the slots now."""
-        available = slots(self.spark)
+        """The tasks to run at once: as many as asked for, if Spark has the slots and the servers the threads now."""
+        # Half of those, since a server may come to lead two slices.
+        threads = [server.long_calls // 2 for server in self.tier.status().map.servers]
+        available = min([slots(self.spark), *threads])
         return min(self.settings.workers or available, available)
 
     def room(self) -> Room:
@@ -83,9 +85,7 @@ def open_context(spark: SparkSession, settings: Settings, terminal: Console | No
             count, endpoint = (settings.servers, None) if local else (0, _beside_driver(spark))
             own = stack.enter_context(LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint))
             link = TierLink(spark, own.address, settings.timeout, own.access)
-            muster = (
-                (lambda _: own.wait_until_ready()) if local else ExecutorServers(spark, link, settings.servers).ensure
-            )
+            muster = own.muster if local else ExecutorServers(spark, link, settings.servers).ensure
         context = Context(spark, settings, link, muster, terminal)
         stack.enter_context(context.tier)
         if not local:  # local servers go on loading while the input is read

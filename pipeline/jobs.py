@@ -57,6 +57,7 @@ def walk(context: Context, edges: Edges, out: Place) -> None:
     out.make_folder()
     check_shared(context.spark, out)
     out.remove()
+    require(not out.exists(), f"{out} is a link or a mount point; name a new folder inside it")
     with context.stage("ingest"):
         algorithm, _ = _ingest(context.spark, edges, settings, Node2Vec, log.info)
 
@@ -64,6 +65,7 @@ def walk(context: Context, edges: Edges, out: Place) -> None:
         room = context.room()
         needs = _check(algorithm.needs_to_walk(room.servers), room, settings, log.info)
         walks = algorithm.walks(context, job, needs)
+        require(not out.exists(), f"another process has made {out} meanwhile")
         try:
             with context.stage("walk"):
                 write_parquet(walks, out, floats=False)

@@ -1,6 +1,7 @@
 """Published runs: `OUT/runs/<run-id>/`, its manifest, and the pointer `OUT/LATEST`. Needs no Spark."""
 
 import json
+import logging
 import re
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ from psembed.psserver.errors import InputError, require
 from psembed.spark_jobs.storage import Place
 
 FORMAT = 1
+_MARK = "unfinished-run.txt"
+
+log = logging.getLogger(__name__)
 
 
 def new_run_id() -> str:
@@ -63,7 +67,11 @@ class Run:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other processes off this run id, and afterwards remove all that neither a reader nor a rerun needs."""
+        if _MARK not in self.checkpoints.names():  # so the folders that would be cleared below are not an earlier try's
+            for folder in (self.checkpoints, *([] if self.manifest() else [self.folder])):
+                require(not folder.names(), f"{folder} holds files that are not psembed's; choose another --run-id")
         self.checkpoints.make_folder()
+        (self.checkpoints / _MARK).replace("psembed removes this folder when the run is published.\n")
         with self.checkpoints.locked() as alone:
             require(alone, f"another process is working on run {self.id} in {self.out}")
             try:
@@ -74,9 +82,12 @@ class Run:
                     self.clear()
                 if whole or not (self.checkpoints / "checkpoint.json").exists():
                     self.checkpoints.remove()
+                else:
+                    log.warning("--run-id %s resumes from the checkpoint in %s", self.id, self.checkpoints)
 
     def clear(self) -> None:
         """Remove what an unfinished attempt wrote."""
+        require(not (self.folder / "manifest.json").exists(), f"another process has published run {self.id} meanwhile")
         self.folder.remove()
 
     def publish(self, report: dict[str, Any], manifest: dict[str, Any]) -> None:

@@ -2,8 +2,10 @@
 
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from psembed.pipeline.vectors import Vectors
@@ -27,20 +29,30 @@ def export_word2vec(vectors: Vectors, path: Path, node_type: str | None, binary:
     The vectors stream through, where gensim's writer would need them all in memory.
     """
     count, escaped = sum(len(ids) for ids, _, _ in vectors.blocks(node_type)), 0
-    draft, numbers = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}", " ".join(["%.9g"] * vectors.dim)
+    numbers = " ".join(["%.9g"] * vectors.dim)
+    with _writing(path) as file:
+        file.write(f"{count} {vectors.dim}\n".encode())
+        for ids, types, matrix in vectors.blocks(node_type):
+            for node_id, kind, row in zip(ids.to_pylist(), types.to_pylist(), matrix, strict=True):
+                name = key(node_id, None if node_type else kind)
+                escaped += "%" in name
+                values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
+                file.write(name.encode() + b" " + values + b"\n")
+    return count, escaped
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    """A file appears whole or not at all; a pipe or a device is written as it is."""
+    special, target = path.exists() and not path.is_file(), path.resolve()
+    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}"
     try:
-        with draft.open("wb") as file:
-            file.write(f"{count} {vectors.dim}\n".encode())
-            for ids, types, matrix in vectors.blocks(node_type):
-                for node_id, kind, row in zip(ids.to_pylist(), types.to_pylist(), matrix, strict=True):
-                    name = key(node_id, None if node_type else kind)
-                    escaped += "%" in name
-                    values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
-                    file.write(name.encode() + b" " + values + b"\n")
-        draft.replace(path)
+        with (path if special else draft).open("wb") as file:
+            yield file
+        if not special:
+            draft.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:
         with suppress(OSError):
             draft.unlink()
-    return count, escaped

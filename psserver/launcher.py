@@ -80,6 +80,7 @@ class LocalTier:
         self._closing, self._lock = threading.Event(), threading.Lock()
         self.address = ":0"
         self.servers: list[subprocess.Popen] = []
+        self._mustered: list[subprocess.Popen] = []
         self.start_coordinator()
         for _ in range(servers):
             self.add_server()
@@ -106,6 +107,18 @@ class LocalTier:
         """Return once every running server has joined."""
         with Tier(self.address, access=self.access) as tier:
             wait_until_joined(tier, self.servers, Path(self._folder.name))
+
+    def muster(self, tier: Tier) -> None:
+        """Replace the servers that the coordinator has given up on since the last call, and wait for all."""
+        with self._lock:
+            heard = {usage.pid for usage in tier.status().usage.values()}
+            for server in [s for s in self._mustered if s.pid not in heard and s.poll() is None]:
+                server.kill()
+                server.wait()
+                self.servers.remove(server)
+                self.add_server()
+        self.wait_until_ready()
+        self._mustered = list(self.servers)
 
     def close(self) -> None:
         with self._lock:

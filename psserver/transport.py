@@ -53,6 +53,10 @@ def address_of(server: str) -> str:
     return server.partition("/")[0]
 
 
+def host_of(server: str) -> str:
+    return address_of(server).rpartition(":")[0].strip("[]")
+
+
 def call_kind(method: MethodDescriptor) -> str:
     return "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
 

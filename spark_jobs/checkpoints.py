@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 import uuid
 from typing import Any, NamedTuple
@@ -31,14 +32,21 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._latest()  # refuse another run's checkpoint before any work
 
-    def due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self.every
+    def due(self, early: bool = False) -> bool:
+        """With `early`, at once, unless checkpoints are off."""
+        return (early and self.every < math.inf) or time.monotonic() - self._saved_at >= self.every
 
     def save(self, rows: DataFrame, cursor: dict[str, Any]) -> None:
         """`cursor` says, in JSON, how far the work has come."""
         name = f"rows-{uuid.uuid4().hex[:8]}"
         write_parquet(rows, self._folder / name)
-        record = {"format": FORMAT, "rows": name, "identity": self._identity, "cursor": cursor}
+        record = {
+            "format": FORMAT,
+            "rows": name,
+            "files": self._files(name),
+            "identity": self._identity,
+            "cursor": cursor,
+        }
         self._pointer.replace(json.dumps(record))
         for older in self._folder.names():
             if older.startswith("rows-") and older != name:
@@ -53,6 +61,9 @@ class Checkpoints:
             Checkpoint(read_parquet(self._spark, self._folder / record["rows"]), record["cursor"]) if record else None
         )
 
+    def _files(self, rows: str) -> int:
+        return sum(name.endswith(".parquet") for name in (self._folder / rows).names())
+
     def _latest(self) -> dict[str, Any] | None:
         if not self._pointer.exists():
             return None
@@ -66,4 +77,6 @@ class Checkpoints:
             f"{self._folder} holds a checkpoint that differs in: {', '.join(changed)}; "
             "choose another --run-id, or delete that folder to start again",
         )
+        whole = self._files(record["rows"]) == record["files"]
+        require(whole, f"the checkpoint in {self._folder} has lost files; delete that folder to start again")
         return record

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import tempfile
+import time
 import uuid
 from collections import Counter
 from functools import partial
@@ -19,7 +20,7 @@ from psembed.psserver.launcher import local_capacity, spawn, wait_until_joined
 from psembed.psserver.machine import MACHINE, release
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import SERVER_THREADS
-from psembed.psserver.transport import address_of
+from psembed.psserver.transport import host_of
 from psembed.psserver.wire.tier_pb2 import Empty, MapRequest
 from psembed.spark_jobs.storage import LocalPlace, Place
 from psembed.spark_jobs.tasks import TierLink, run_tasks, runs_locally, slots
@@ -54,11 +55,16 @@ def check_reach(spark: SparkSession, link: TierLink) -> None:
 
     def reach(_: int) -> None:
         with link.connect() as tier:
-            try:
-                for server in tier.peers.call(tier.address, "GetMap", MapRequest(), REACH_SECONDS).map.servers:
-                    tier.peers.call(server.name, "Ping", Empty(), REACH_SECONDS)
-            except TierError as error:
-                raise TierError(f"the executor on {MACHINE} cannot reach {error}") from None
+            deadline = time.monotonic() + REACH_SECONDS
+            while True:  # the map lists a server that has just ended for some seconds more
+                try:
+                    for server in tier.peers.call(tier.address, "GetMap", MapRequest(), REACH_SECONDS).map.servers:
+                        tier.peers.call(server.name, "Ping", Empty(), REACH_SECONDS)
+                    return
+                except TierError as error:
+                    if time.monotonic() > deadline:
+                        raise TierError(f"the executor on {MACHINE} cannot reach {error}") from None
+                time.sleep(1)
 
     run_tasks(spark, slots(spark), reach)
 
@@ -103,7 +109,7 @@ class ExecutorServers:
         """Start servers until the tier has enough, evenly over the hosts. Spark may not place a task on each."""
         link, folder = self._link, self._folder
         for _ in range(LAUNCH_ROUNDS):
-            running = Counter(_host(server.name) for server in tier.status().map.servers)
+            running = Counter(host_of(server.name) for server in tier.status().map.servers)
             if running.total() >= self._count:
                 return
             sites = set(run_tasks(self._spark, slots(self._spark), lambda _: _site(link)))
@@ -117,14 +123,10 @@ class ExecutorServers:
             raise TierError("no server could be started on the executors' hosts")
 
 
-def _host(server: str) -> str:
-    return address_of(server).rpartition(":")[0].strip("[]")
-
-
 def _site(link: TierLink) -> Site:
     """The host is this machine's address on the way to the coordinator. Connecting a UDP socket sends nothing."""
     try:
-        family, kind, _, _, target = socket.getaddrinfo(_host(link.address), 1, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, target = socket.getaddrinfo(host_of(link.address), 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(target)
             return Site(probe.getsockname()[0], tempfile.gettempdir())

@@ -58,21 +58,18 @@ def pull_rows(link: TierLink, store: str, nodes: int) -> DataFrame:
     return _pull(indexes, link, store, _STATE, _state_columns)
 
 
-def push_rows(rows: DataFrame, link: TierLink, store: str) -> int:
-    """Load what `pull_rows` gave into any number of slices, and return the number of rows."""
+def push_rows(rows: DataFrame, link: TierLink, store: str) -> None:
+    """Load what `pull_rows` gave into any number of slices."""
 
-    def push(batches: Batches) -> int:
-        count = 0
+    def push(batches: Batches) -> None:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             for batch in batches:
                 values = np.stack([binary_matrix(batch[name]) for name in ("u", "v")], axis=1)
                 history = np.stack([batch[name].to_numpy() for name in ("history_u", "history_v")], axis=1)
                 slices.write(batch["index"].to_numpy(), values, history)
-                count += len(batch)
-        return count
 
-    return sum(run_on_partitions(rows, push))
+    run_on_partitions(rows, push)
 
 
 def _state_columns(values: np.ndarray, history: np.ndarray) -> list[pa.Array]:

@@ -141,7 +141,8 @@ class HadoopPlace(Place):
             return bytes(stream.readAllBytes())
 
     def replace(self, text: str) -> None:
-        direct = self._path.toUri().getScheme() in _OBJECT_STORES
+        scheme = self._path.toUri().getScheme()
+        direct = scheme in _OBJECT_STORES or not _config(self._spark).get(f"fs.AbstractFileSystem.{scheme}.impl")
         draft = self._path if direct else self._path.getParent().suffix(f"/.{uuid.uuid4().hex}")
         with closing(self._files.create(draft, True)) as stream:
             stream.write(text.encode())

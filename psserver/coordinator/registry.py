@@ -137,12 +137,13 @@ class Registry:
             draft = pb.TierMap()
             draft.CopyFrom(self.map)
             yield draft
-            jobs, alive, ring = {job.name for job in draft.jobs}, {s.name for s in draft.servers}, _ring(draft)
-            for name in list(draft.stores):
-                if name.partition("/")[0] in jobs:
-                    placement.reconcile(draft.stores[name], alive, ring, self._next_number)
-                else:
-                    del draft.stores[name]
+            jobs = {job.name for job in draft.jobs}
+            for name in [name for name in draft.stores if name.partition("/")[0] not in jobs]:
+                del draft.stores[name]
+            held, ring = bytes_by_server(draft.stores.values()), _ring(draft)
+            room = {server.name: server.capacity - held[server.name] for server in draft.servers}
+            for store in draft.stores.values():
+                placement.reconcile(store, room, ring, self._next_number)
             if draft != self.map:
                 draft.version = self._next_number()
                 self._save(draft)

@@ -48,13 +48,14 @@ def run_server(
     limit_malloc_arenas()
     service = Service(endpoint, access, threads)
     me = Server(name=f"{service.address}/{uuid.uuid4().hex[:8]}", capacity=capacity or free_memory(), release=release())
+    me.long_calls = threads * 3 // 4
     holdings = Holdings(me, coordinator, access, make_store)
     service.metrics.gauge("partitions", "Copies of partitions held.", lambda: len(holdings.partitions))
     service.metrics.gauge("array_bytes", "Size of the stores' arrays.", holdings.array_bytes)
     service.metrics.gauge(
         "replication_lag_seconds", "How far the copies of any partition led here are behind.", holdings.lag
     )
-    long_calls = threading.Semaphore(threads * 3 // 4)
+    long_calls = threading.Semaphore(me.long_calls)
     service.start(
         {"Ping": lambda empty: empty}
         | services.graph_methods(holdings)

@@ -87,7 +87,7 @@ class Factorisation:
             epochs = range(first, min(first + step, recipe.epochs))
             noise = self._train(epochs)
             rounds, unsaved = rounds + 1, unsaved + 1
-            if epochs.stop < recipe.epochs and (self._checkpoints.due() or unsaved == MAX_ROUNDS_UNSAVED):
+            if epochs.stop < recipe.epochs and self._checkpoints.due(early=unsaved == MAX_ROUNDS_UNSAVED):
                 self._checkpoints.save(self.state(), {"epoch": epochs.stop, "noise": noise})
                 self._start_from(self._checkpoints.load())  # saving deleted the files that the lineage began with
                 unsaved = 0

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
@@ -120,4 +121,5 @@ def _pairs(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
 def _hubs(nodes: Nodes) -> list[dict[str, Any]]:
     """The nodes with the most neighbours."""
     largest = nodes.table.select(*nodes.key_columns, "neighbours").orderBy(sql.desc("neighbours"), "id")
-    return [row.asDict() for row in largest.take(HUBS_SHOWN)]
+    hubs = [row.asDict() for row in largest.take(HUBS_SHOWN)]
+    return [hub | {"id": int(hub["id"])} if isinstance(hub["id"], Decimal) else hub for hub in hubs]

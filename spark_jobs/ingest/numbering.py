@@ -37,7 +37,7 @@ class Nodes:
     count: int
     by_type: dict[str, int]  # in the order of the indexes; empty if untyped
     left_out: int
-    fingerprint: int  # of all nodes and their edges
+    fingerprint: int  # of all nodes, their edges and their order
     # The caller's aggregates over pieces of the table, left-out nodes included. Their number is Spark's partitions'.
     pieces: list[Row]
     _cached: DataFrame
@@ -68,7 +68,8 @@ def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[s
     key, left_out = sql.col("key"), sql.col("visits").isNull()
     kind = key["type"] if typed else sql.lit("")
     # Rounded, because the last bits of a sum depend on the order of its terms.
-    order = [left_out, kind, -sql.log("visits").cast("float"), key_hash(key, typed), key]
+    rarity = sql.rint(sql.greatest(-sql.log("visits"), sql.lit(-1000)) * 1e6).cast("long")
+    order = [left_out, kind, rarity, key_hash(key, typed), key]
     ranked = (
         nodes.repartitionByRange(partitions_for(nodes.sparkSession, rows), *order)
         .sortWithinPartitions(*order)
@@ -81,7 +82,7 @@ def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[s
         .agg(
             sql.count("*").alias("all"),
             sql.count("visits").alias("numbered"),
-            sql.bit_xor(sql.xxhash64(key_hash(key, typed), "fingerprint")).alias("hash"),
+            sql.bit_xor(sql.xxhash64(key_hash(key, typed), "fingerprint", rarity)).alias("hash"),
             *(column.alias(name) for name, column in aggregates.items()),
         )
         .collect()

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from psembed.psserver.client.slices import SlicesClient
-from psembed.psserver.errors import require
 from psembed.spark_jobs import export
 from psembed.spark_jobs.checkpoints import Checkpoints
 from psembed.spark_jobs.tasks import TierLink
@@ -52,8 +51,7 @@ class Training:
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
             if saved:
-                loaded = export.push_rows(saved.rows, self.link, self.store)
-                require(loaded == slices.nodes, f"the checkpoint has {loaded:,} of {slices.nodes:,} rows; delete it")
+                export.push_rows(saved.rows, self.link, self.store)
             else:
                 hubs, history = profile.damping(recipe.in_flight)
                 slices.write(hubs, None, history)

@@ -41,8 +41,13 @@ class Sequences:
         self.tokens, self._pieces, self.longest = totals.tokens, totals.pieces, totals.longest
         zipped = sql.arrays_zip(sql.col("walk").alias("id"), *([sql.col("types").alias("type")] if typed else []))
         self._tokens = self._walks.select(
-            "sequence", size.alias("size"), pieces.alias("pieces"), sql.posexplode(zipped).alias("step", "node")
+            sql.xxhash64("walk").alias("content"),
+            "sequence",
+            size.alias("size"),
+            pieces.alias("pieces"),
+            sql.posexplode(zipped).alias("step", "node"),
         ).select(
+            "content",
             "sequence",
             "step",
             "size",
@@ -52,7 +57,7 @@ class Sequences:
         trains = sql.col("size") > 1
         per_node = self._tokens.groupBy("key").agg(
             sql.sum(sql.when(trains, 1)).alias("visits"),
-            sql.bit_xor(sql.xxhash64("sequence", "step")).alias("fingerprint"),
+            sql.bit_xor(sql.xxhash64("content", "step")).alias("fingerprint"),
         )
         self.nodes = number_nodes(per_node, typed, self.tokens // 10, {})
         dropped = {"too_short": totals.read - totals.used} if totals.used < totals.read else {}

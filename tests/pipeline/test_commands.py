@@ -58,6 +58,14 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
         assert "another process" in psembed("run", edges, "--out", out, "--run-id", "third", code=2).stderr
 
 
+@pytest.mark.parametrize("folder", ["runs", "checkpoints"])
+def test_the_users_own_folders_are_never_cleared(psembed, edges, tmp_path, folder):
+    (tmp_path / folder / "exp1").mkdir(parents=True)
+    (tmp_path / folder / "exp1/weights").write_text("precious")
+    assert "not psembed's" in psembed("run", edges, "--out", tmp_path, "--run-id", "exp1", code=2).stderr
+    assert (tmp_path / folder / "exp1/weights").read_text() == "precious"
+
+
 def test_walk_and_train_apart_learn_what_run_does(psembed, edges, tmp_path):
     psembed("walk", edges, "--out", tmp_path / "walks", "--walk-length", 20)
     walks = pq.read_table(tmp_path / "walks")
@@ -90,11 +98,12 @@ def test_ids_come_out_as_they_went_in(psembed, offline, tmp_path):
 
 
 def test_one_edge_between_two_id_spaces_embeds(psembed, tmp_path):
-    edges = write_edges(tmp_path / "edges.csv", [(42, 42)])
+    edges, largest = tmp_path / "edges.parquet", 2**64 - 1
+    pq.write_table(pa.table({end: pa.array([largest], pa.uint64()) for end in ("src", "dst")}), edges)
     psembed("run", edges, "--out", tmp_path / "out", "--src-type", "user", "--dst-type", "item")
     for table in ("embeddings", "state"):
         rows = pq.read_table(latest(tmp_path / "out") / table).to_pylist()
-        assert sorted((row["type"], row["id"]) for row in rows) == [("item", "42"), ("user", "42")]
+        assert sorted((row["type"], row["id"]) for row in rows) == [("item", largest), ("user", largest)]
 
 
 def test_a_star_of_two_million_leaves_embeds(psembed, tmp_path):

@@ -48,6 +48,7 @@ def test_a_wrong_file_is_refused_by_name(tmp_path, text, message):
         ("--window 0", "--window is '0'"),
         ("--p nan", "--p is 'nan'"),
         ("--run-id ../x", "--run-id is '../x'"),
+        ("--epochs 5", "--epochs is for --algorithm mf"),
         ("--replicas 3", "needs at least as many --servers"),
         ("--dim 2 --slices 3", "more than --dim"),
         ("--config absent.yaml", "absent.yaml: No such file"),

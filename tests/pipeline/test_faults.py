@@ -153,11 +153,11 @@ def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path)
     assert not re.search(r"WARN|INFO|log4j|Exception|Traceback|\x1b", job.said)
 
 
-def test_one_copy_resumes_from_its_checkpoint_after_a_lost_server_and_a_killed_driver(edges, tmp_path):
+def test_one_copy_resumes_from_its_checkpoint_after_a_stalled_server_and_a_killed_driver(edges, tmp_path):
     out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 2, "--walk-length", 60)
     with Running(edges, out, *flags) as job:
         job.until_said("saved a checkpoint")
-        job.leader().kill()
+        job.leader().suspend()
         job.until_said("resuming from the checkpoint")
         assert re.search(r"server 127\.0\.0\.1:\d+ stopped answering", job.said)
         children = job.driver.children(recursive=True)

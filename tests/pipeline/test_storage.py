@@ -37,6 +37,10 @@ def test_a_run_is_read_checkpointed_resumed_and_published_through_hadoop(
         psembed(*command, code=4)
     assert (tmp_path / "out/LATEST").read_text() == "older\n"
     assert "differs in: seed" in psembed(*command, "--seed", 1, code=2).stderr
+    part = next((tmp_path / "out/checkpoints/night").glob("rows-*/*.parquet"))
+    part.rename(tmp_path / "aside")
+    assert "has lost files" in psembed(*command, code=2).stderr
+    (tmp_path / "aside").rename(part)
     psembed(*command)
     assert report(tmp_path / "out")["training"]["resumed_at_round"] > 0
     assert communities_found(tmp_path / "out") > 0.9

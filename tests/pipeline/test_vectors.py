@@ -59,6 +59,12 @@ def test_gensim_loads_the_export_and_every_id_comes_back(offline, tmp_path, form
     np.testing.assert_array_equal(loaded.vectors, matrix)
 
 
+def test_the_export_goes_through_a_link(offline, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    offline("export", publish(tmp_path, list("abc"), np.eye(3)), "--to", tmp_path / "link")
+    assert (tmp_path / "target").read_text().startswith("3 3\na 1 0 0\n")
+
+
 def test_types_keep_equal_ids_apart(offline, tmp_path):
     publish(tmp_path, ["42", "42", "7", "8"], [[1, 0], [0, 1], [1, 0.1], [1, 1]], ["user", "item", "item", "user"])
     assert "pass --type" in offline("similar", tmp_path, 42, code=2).stderr

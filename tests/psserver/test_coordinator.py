@@ -9,14 +9,18 @@ from psembed.psserver.coordinator.process import load_state
 from psembed.psserver.coordinator.registry import Registry
 from psembed.psserver.coordinator.ring import Ring
 from psembed.psserver.errors import InputError, TierError
+from psembed.psserver.specs import partition_bytes
+from psembed.psserver.transport import host_of
 from psembed.psserver.wire import tier_pb2 as pb
 
 
-def name(number):
-    return f"127.0.0.1:{7000 + number}/a"
+def name(number, hosts=1):
+    return f"127.0.0.{1 + number % hosts}:{7000 + number}/a"
 
 
 class World:
+    capacity = 2**30
+
     def __init__(self, servers, partitions=12, replicas=2):
         self.now, self.saved, self.draining = 0.0, pb.TierMap(version=1), set()
         self.up = {name(number) for number in range(servers)}
@@ -37,7 +41,7 @@ class World:
         return [[copy.server for copy in placement.copies] for placement in self.partitions]
 
     def beat(self, server, filled=()):
-        me = pb.Server(name=server, draining=server in self.draining, capacity=2**30)
+        me = pb.Server(name=server, draining=server in self.draining, capacity=self.capacity)
         self.registry.heartbeat(pb.HeartbeatRequest(server=me, filled=filled))
 
     def pass_time(self, seconds):
@@ -90,6 +94,30 @@ def test_no_sequence_of_single_changes_loses_a_partition_or_fails_to_settle(seed
         for holders in world.holders():
             assert len(holders) == world.spec.replicas
             assert set(holders) <= world.up - world.draining
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_copies_go_to_different_hosts_and_stay_there(seed):
+    random = np.random.default_rng(seed)
+    servers, hosts, partitions, replicas = random.integers([4, 2, 1, 2], [10, 5, 40, 4])
+    ring = Ring(name(number, hosts) for number in range(servers))
+    owners = ring.owners(f"store{seed}", [[]] * partitions, replicas)
+    assert all(len(set(map(host_of, own))) == min(hosts, replicas) for own in owners)
+    for _ in range(3):
+        before, owners = owners, ring.owners(f"store{seed}", owners, replicas)
+    assert owners == before
+
+
+def test_a_lost_copy_is_not_made_again_where_it_does_not_fit():
+    world = World(3, partitions=3)
+    world.capacity = int(2.5 * partition_bytes(world.spec)[0])
+    world.up.remove(name(0))
+    world.pass_time(7)
+    assert (world.fill(), world.registry.short_partitions()) == (0, 2)
+    world.up.add(name(3))
+    world.pass_time(1)
+    world.fill()
+    assert world.registry.short_partitions() == 0
 
 
 def test_a_join_moves_only_the_newcomers_share_and_a_drain_only_the_leavers():

@@ -111,6 +111,15 @@ def test_walks_are_the_same_whatever_the_order_and_partitioning_of_rows(spark, g
     assert {step for row in first for step in pairwise(row.walk)} <= set(arcs_of(graphs[0]))
 
 
+def test_the_order_of_a_sum_never_changes_the_indexes(graph_of):
+    orders = [(0.1, 0.2, 0.7), (0.7, 0.2, 0.1), (0.5, 0.25, 0.25)]
+    indexes = []
+    for weights in (orders, orders[::-1]):
+        rows = "; ".join(f"s,{node},{w}" for node, own in zip("abc", weights, strict=True) for w in own)
+        indexes.append({row.key: row["index"] for row in graph_of(rows, directed=True).nodes.table.collect()})
+    assert indexes[0] == indexes[1]
+
+
 def test_walks_follow_the_weights_that_were_read(graph_of, walks_of):
     walks = walks_of(graph_of("a,b,1; a,c,3; a,d,1e-30", directed=True), Walker(2, 1, 1, 0), 2000)
     steps = Counter(row.walk[1] for row in walks if row.walk[0] == "a")

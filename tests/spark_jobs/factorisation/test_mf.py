@@ -107,7 +107,7 @@ def test_shards_in_waves_resume_from_a_checkpoint_when_the_only_copy_is_lost(run
         if cursor["epoch"] == 3:
             local.servers[0].kill()
 
-    monkeypatch.setattr(Checkpoints, "due", lambda self: next(due))
+    monkeypatch.setattr(Checkpoints, "due", lambda self, early: next(due))
     monkeypatch.setattr(Checkpoints, "save", save_and_then_kill)
     monkeypatch.setattr(rounds, "SHARD_BYTES", 200_000)
     with LocalTier(2, restart=False, dead_after=3) as local:
