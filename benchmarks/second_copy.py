@@ -1,6 +1,6 @@
 """Time the main job with one copy and with two, in turns, on three servers.
 
-python -m benchmarks.second_copy EDGES
+python -m benchmarks.second_copy EDGES [TURNS]
 """
 
 import sys
@@ -9,12 +9,10 @@ from pathlib import Path
 
 from benchmarks.commands import run_psembed
 
-TURNS = 2
 
-
-def main(edges: Path) -> None:
+def main(edges: Path, turns: int) -> None:
     with tempfile.TemporaryDirectory() as out:
-        for replicas in (1, 2) * TURNS:
+        for replicas in (1, 2) * turns:
             seconds, report = run_psembed(edges, Path(out), servers=3, replicas=replicas)
             push, train = report["stages"]["push"], report["stages"]["train"]
             print(
@@ -24,4 +22,4 @@ def main(edges: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 1)

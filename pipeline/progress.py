@@ -57,7 +57,8 @@ def showing(stage: str, gauge: Gauge, terminal: Console | None) -> Iterator[None
                 reading = gauge()
             if reading is None or finished.is_set():
                 continue
-            if first is None or reading.share < first[0].share or reading.unit != first[0].unit:
+            # The rate counts from the first progress, so that getting going does not drag it down.
+            if first is None or not 0 < first[0].share <= reading.share:
                 first = reading, now
             text = describe(reading, first[0], now - first[1])
             bar.update(task, total=1, completed=reading.share, text=text)

@@ -1,6 +1,7 @@
 """Writing inputs and reading published runs as a user would, with no help from psembed."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,4 +39,4 @@ def communities_found(out):
 
 def micro_f1(data, name, out):
     scorer = [sys.executable, data.parent / "tools/score.py", out, data / name / "labels.tsv.gz"]
-    return json.loads(subprocess.check_output(scorer))["micro_f1"]
+    return json.loads(subprocess.check_output(scorer, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}))["micro_f1"]
