@@ -112,5 +112,5 @@ def slots(spark: SparkSession) -> int:
 
 
 def runs_locally(spark: SparkSession) -> bool:
-    """Whether the executors are on the driver's machine."""
-    return str(spark.sparkContext.master).startswith("local")
+    """Whether tasks run in the driver's own JVM, and so on its machine and in its environment."""
+    return str(spark.sparkContext.master).partition("[")[0] == "local"
