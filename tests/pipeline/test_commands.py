@@ -106,6 +106,7 @@ def test_one_edge_between_two_id_spaces_embeds(psembed, tmp_path):
         assert sorted((row["type"], row["id"]) for row in rows) == [("item", largest), ("user", largest)]
 
 
+@pytest.mark.exhaustive
 def test_a_star_of_two_million_leaves_embeds(psembed, tmp_path):
     leaves, out = 2_000_000, tmp_path / "out"
     pq.write_table(pa.table({"src": np.zeros(leaves, int), "dst": np.arange(1, leaves + 1)}), tmp_path / "star.parquet")

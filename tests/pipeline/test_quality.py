@@ -6,6 +6,8 @@ import pytest
 
 from tests.pipeline.outputs import COMMAND, micro_f1, report
 
+pytestmark = pytest.mark.exhaustive
+
 
 def score(data, name, out, *flags):
     subprocess.run(
@@ -16,22 +18,12 @@ def score(data, name, out, *flags):
     return found
 
 
-@pytest.mark.parametrize(
-    ("name", "least"),
-    [
-        ("blogcatalog", 0.41),
-        *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in [("ppi", 0.205), ("cora", 0.805), ("github", 0.855)]
-        ),
-    ],
-)
+@pytest.mark.parametrize(("name", "least"), [("blogcatalog", 0.41), ("ppi", 0.205), ("cora", 0.805), ("github", 0.855)])
 def test_default_settings_reach_the_stated_quality_and_traffic(data, tmp_path, name, least):
     assert score(data, name, tmp_path) >= least
     assert report(tmp_path)["stages"]["train"]["bytes"] <= 230 * report(tmp_path)["training"]["tokens"]
 
 
-@pytest.mark.exhaustive
 def test_more_servers_or_workers_keep_the_quality(data, tmp_path):
     usual = score(data, "blogcatalog", tmp_path)
     assert abs(score(data, "blogcatalog", tmp_path, "--servers=4") - usual) <= 0.01

@@ -91,6 +91,8 @@ def test_a_paused_primary_is_replaced_and_can_acknowledge_nothing_when_it_wakes(
     process.send_signal(signal.SIGSTOP)
     check()
     rig.settle(without=name)
+    rig.tier.refresh()
+    check()  # brings every server up to the settled map
     rig.local.coordinator.kill()  # so the woken server cannot learn that it was replaced
     rig.local.coordinator.wait()
     process.send_signal(signal.SIGCONT)

@@ -170,7 +170,8 @@ class Trial:
     def _check(self, rows, keys, me, clock, pushes):
         mine = self.before[me, clock, keys] + self.pushed[me, clock, :pushes][:, keys].sum(axis=0)
         assert (rows[:, me] >= mine).all(), f"worker {me} misses its own writes at clock {clock}"
-        assert (rows[:, me] <= self.before[me, clock + 1, keys]).all(), f"worker {me} sees its writes twice"
+        # A worker that crashed may have got into the next clock on some ranges, before it ended this one on all.
+        assert (rows[:, me] <= self.before[me, self.begun[me], keys]).all(), f"worker {me} sees its writes twice"
         if self.staleness is not None:
             ends = [max(0, clock - self.staleness)] * WORKERS
             if self.ending.is_set():  # a worker that has left owes only what it began

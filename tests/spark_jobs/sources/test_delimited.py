@@ -153,7 +153,7 @@ def test_decimal_commas_are_read_on_request(read, write):
     assert ([edge[2] for edge in table.edges], table.dropped) == ([1.5, 1234.5, 2000], {"unreadable_weight": 1})
 
 
-@pytest.mark.parametrize("encoding", ["ISO-8859-1", "UTF-16"])
+@pytest.mark.parametrize("encoding", ["ISO-8859-1", "windows-1252", "UTF-16"])
 def test_other_encodings_are_read_on_request(read, write, encoding):
     path = write('src\tdst\r\nJosé\t"b ""c"""\r\n\r\nb\tc\r\n'.encode(encoding))
     assert read(path, encoding=encoding).edges == [("José", 'b "c"', 1.0), ("b", "c", 1.0)]
@@ -162,7 +162,7 @@ def test_other_encodings_are_read_on_request(read, write, encoding):
 def test_text_that_cannot_be_decoded_is_never_dropped(read, write):
     with pytest.raises(InputError, match=r"1 row has bytes that are not text.*--encoding"):
         read(write(PAST_THE_HEAD.encode() + b"Jos\xe9,1\n"), bad_rows="drop")
-    for encoding in ("klingon", "cp437"):
+    for encoding in ("klingon", "palmos"):
         with pytest.raises(InputError, match="--encoding"):
             read(write("a,b\n"), encoding=encoding)
 
