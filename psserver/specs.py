@@ -16,6 +16,7 @@ MAX_TABLE_WIDTH = 2**16
 MAX_TABLE_WORKERS = 4096
 MAX_WALKERS = 2**16  # in one Step request
 BLOCK_BYTES = 2 << 20  # what senders cut their messages to
+BLOCK_ENTRIES = BLOCK_BYTES // 8  # of adjacency lists, with their weights
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_SHIPMENT_BYTES = 2 << 30
 

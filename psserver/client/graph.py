@@ -11,6 +11,7 @@ import numpy as np
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client.tier import Layout, Tier
 from psembed.psserver.kernels.adjacency import group_by_partition
+from psembed.psserver.specs import MAX_WALKERS
 from psembed.psserver.wire import graph_pb2 as pb
 
 _WIRE_TYPES = {
@@ -29,6 +30,15 @@ class Answers(NamedTuple):
     nodes: np.ndarray
     unsure: np.ndarray
     exists: np.ndarray
+
+
+class Lists(NamedTuple):
+    """As in graph.proto, for the nodes at `positions` of those asked for. A long list comes in several."""
+
+    positions: np.ndarray
+    counts: np.ndarray
+    neighbours: np.ndarray
+    shares: np.ndarray
 
 
 class GraphClient:
@@ -104,6 +114,18 @@ class GraphClient:
         for index, own in checking.items():
             out.exists[own] = np.frombuffer(found[index].exists, np.bool_)
         return out
+
+    def lists(self, nodes: np.ndarray) -> Iterator[Lists]:
+        """The nodes' lists, a message at a time."""
+        for index, held in self._split(nodes):
+            for own in np.array_split(held, -(-len(held) // MAX_WALKERS)):
+                first, more = 0, True
+                while more:
+                    request = partial(pb.ListsRequest, nodes=pack(nodes[own], np.int32), first=first)
+                    (reply,) = self._tier.on_primaries(self._store, "ReadLists", {index: request})
+                    counts, shares = np.frombuffer(reply.counts, np.int32), np.frombuffer(reply.shares, np.float32)
+                    yield Lists(own[counts > 0], counts[counts > 0], np.frombuffer(reply.neighbours, np.int32), shares)
+                    first, more = first + len(shares), reply.more
 
     def _split(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each partition that holds some of `nodes`, with their positions."""

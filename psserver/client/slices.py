@@ -7,7 +7,7 @@ import numpy as np
 
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.specs import slice_columns
+from psembed.psserver.specs import BLOCK_ENTRIES, slice_columns, whole_lines
 from psembed.psserver.wire import slices_pb2 as pb
 
 
@@ -44,6 +44,28 @@ class SlicesClient:
                 part = b"" if values is None else pack(values[block, :, columns.start : columns.stop], np.float32)
                 requests[index] = partial(pb.Rows, values=part, **shared)
             self.tier.on_primaries(self.store, "WriteRows", requests)
+
+    def multiply(
+        self, counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: float = 1.0, v: float = 1.0
+    ) -> np.ndarray:
+        """For each list, the sum of weight * (u * U[neighbour] + v * V[neighbour]). The lists lie end to end."""
+        sums, bounds = np.zeros((len(counts), self.dim), np.float32), np.r_[0, np.cumsum(counts, dtype=np.int64)]
+        for block in blocks(len(counts), 4 * whole_lines(max(map(len, self._columns)))):
+            for first in range(bounds[block.start], bounds[block.stop], BLOCK_ENTRIES):
+                end = min(first + BLOCK_ENTRIES, bounds[block.stop])
+                within = np.diff(bounds[block.start : block.stop + 1].clip(first, end))
+                present = np.flatnonzero(within)
+                request = partial(
+                    pb.Product,
+                    counts=pack(within[present], np.int32),
+                    neighbours=pack(neighbours[first:end], np.int32),
+                    weights=pack(weights[first:end], np.float32),
+                    u=u,
+                    v=v,
+                )
+                parts = (np.frombuffer(reply.values, np.float32) for reply in self._on_each("Multiply", request))
+                sums[block.start + present] += np.hstack([part.reshape(len(present), -1) for part in parts])
+        return sums
 
     def progress(self) -> pb.SliceProgress:
         return self.tier.on_primaries(self.store, "Progress", {0: lambda route: route})[0]

@@ -41,7 +41,10 @@ def graph_methods(holdings: Holdings) -> Methods:
         answers = [store_of(holdings.primary(q.route), GraphStore).answer(request, q) for q in request.queries]
         return graph_pb2.StepReply(answers=answers)
 
-    return {"PushDegrees": push_degrees, "PushEntries": push_entries, "Seal": seal, "Step": step}
+    def lists(request: graph_pb2.ListsRequest) -> graph_pb2.Lists:
+        return store_of(holdings.primary(request.route), GraphStore).lists(request)
+
+    return {"PushDegrees": push_degrees, "PushEntries": push_entries, "Seal": seal, "Step": step, "ReadLists": lists}
 
 
 def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Methods:
@@ -85,7 +88,10 @@ def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Method
     def progress(route: Route) -> slices_pb2.SliceProgress:
         return store_of(holdings.primary(route), SliceStore).progress()
 
-    return {"Train": train, "ReadRows": read_rows, "WriteRows": write_rows, "Progress": progress}
+    def multiply(request: slices_pb2.Product) -> slices_pb2.Sums:
+        return store_of(holdings.primary(request.route), SliceStore).multiply(request)
+
+    return {"Train": train, "ReadRows": read_rows, "WriteRows": write_rows, "Progress": progress, "Multiply": multiply}
 
 
 def replication_methods(holdings: Holdings) -> Methods:

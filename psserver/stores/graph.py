@@ -5,7 +5,7 @@ import numpy as np
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
 from psembed.psserver.errors import TierError, require
 from psembed.psserver.kernels import adjacency
-from psembed.psserver.specs import MAX_WALKERS, graph_rows
+from psembed.psserver.specs import BLOCK_ENTRIES, MAX_WALKERS, graph_rows
 from psembed.psserver.stores.base import Store
 from psembed.psserver.wire import graph_pb2 as pb
 from psembed.psserver.wire.replication_pb2 import Block
@@ -84,6 +84,30 @@ class GraphStore(Store):
             targets = unpack(queries.targets, np.int32, "targets", len(sources))
             answers.exists = adjacency.has_edges(offsets, neighbours, self._stride, sources, targets).tobytes()
         return answers
+
+    def lists(self, request: pb.ListsRequest) -> pb.Lists:
+        if not self._sealed:
+            self._adopt()
+        rows = self._nodes(request.nodes, "nodes") // self._stride
+        require(len(rows) <= MAX_WALKERS, f"a request reads up to {MAX_WALKERS} lists")
+        low, high = self.arrays["offsets"][rows], self.arrays["offsets"][rows + 1]
+        bounds = np.r_[0, np.cumsum(high - low)]
+        require(0 <= request.first <= bounds[-1], "`first` is not an entry of these lists")
+        end = min(request.first + BLOCK_ENTRIES, bounds[-1])
+        counts = np.diff(bounds.clip(request.first, end))
+        places = np.repeat(low - bounds[:-1], counts) + np.arange(request.first, end)
+        if self._spec.weighted:
+            cumulative = self.arrays["cumulative"]
+            before = np.where(places > np.repeat(low, counts), cumulative[places - 1], 0)
+            shares = (cumulative[places] - before) / np.repeat(cumulative[high - 1], counts)
+        else:
+            shares = np.repeat(1 / (high - low), counts)
+        return pb.Lists(
+            counts=pack(counts, np.int32),
+            neighbours=self.arrays["neighbours"][places].tobytes(),
+            shares=pack(shares, np.float32),
+            more=bool(end < bounds[-1]),
+        )
 
     @property
     def fillable(self) -> bool:

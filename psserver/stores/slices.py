@@ -9,7 +9,7 @@ import numpy as np
 
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
 from psembed.psserver.errors import require
-from psembed.psserver.kernels import skipgram
+from psembed.psserver.kernels import product, skipgram
 from psembed.psserver.specs import (
     FIRST_HISTORY,
     MAX_MESSAGE_BYTES,
@@ -115,6 +115,15 @@ class SliceStore(Store):
             self._rows[nodes, :, : self._columns] = values.reshape(len(nodes), 2, self._columns)
         self._history[nodes] = history.reshape(-1, 2)
         self.changed[nodes] = True
+
+    def multiply(self, request: pb.Product) -> pb.Sums:
+        neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", len(self._rows))
+        counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1)
+        require(counts.sum(dtype=np.int64) == len(neighbours), "`counts` does not add up to the number of neighbours")
+        require(len(counts) * 4 * self._rows.shape[2] <= MAX_MESSAGE_BYTES // 2, "too many lists for one reply")
+        weights = unpack(request.weights, np.float32, "weights", len(neighbours))
+        sums = product.multiply(self._rows, counts, neighbours, weights, np.float32(request.u), np.float32(request.v))
+        return pb.Sums(values=sums[:, : self._columns].tobytes())
 
     def progress(self) -> pb.SliceProgress:
         return pb.SliceProgress.FromString(self.summary())

@@ -91,3 +91,25 @@ class Answers(_message.Message):
     unsure: bytes
     exists: bytes
     def __init__(self, nodes: _Optional[bytes] = ..., unsure: _Optional[bytes] = ..., exists: _Optional[bytes] = ...) -> None: ...
+
+class ListsRequest(_message.Message):
+    __slots__ = ("route", "nodes", "first")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    nodes: bytes
+    first: int
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., first: _Optional[int] = ...) -> None: ...
+
+class Lists(_message.Message):
+    __slots__ = ("counts", "neighbours", "shares", "more")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    counts: bytes
+    neighbours: bytes
+    shares: bytes
+    more: bool
+    def __init__(self, counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., shares: _Optional[bytes] = ..., more: bool = ...) -> None: ...

@@ -102,3 +102,25 @@ class SliceProgress(_message.Message):
     loss: float
     peak_sessions: int
     def __init__(self, round: _Optional[int] = ..., positions: _Optional[_Mapping[int, int]] = ..., loss: _Optional[float] = ..., peak_sessions: _Optional[int] = ...) -> None: ...
+
+class Product(_message.Message):
+    __slots__ = ("route", "counts", "neighbours", "weights", "u", "v")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    U_FIELD_NUMBER: _ClassVar[int]
+    V_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    counts: bytes
+    neighbours: bytes
+    weights: bytes
+    u: float
+    v: float
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., u: _Optional[float] = ..., v: _Optional[float] = ...) -> None: ...
+
+class Sums(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    def __init__(self, values: _Optional[bytes] = ...) -> None: ...

@@ -43,15 +43,17 @@ class Walker:
         trials, checked = max(1, self.q), 1 - min(self.q, 1 / self.q)
         return trials * (19 + 9 * checked)
 
-    def walk(self, graph: GraphClient, first: int, count: int, *, enter_sinks: bool = False) -> Walks:
-        """Walks first .. first + count. They end early at a sink.
+    def walk(
+        self, graph: GraphClient, first: int, count: int, *, enter_sinks: bool = False, starts: np.ndarray | None = None
+    ) -> Walks:
+        """Walks first .. first + count, from `starts` if those are given. They end early at a sink.
 
         One that starts at a sink has a single token, which trains nothing. With `enter_sinks` it becomes a step
         into the sink instead, so that every sink is trained, however rarely other walks reach it.
         """
         header = StepRequest(seed=self.seed, first_walk=first, p=self.p, q=self.q)
         steps = np.full((self.length, count), -1, np.int32)  # negative from a walk's end on
-        steps[0] = shuffled(self.seed, first, count, graph.nodes)
+        steps[0] = shuffled(self.seed, first, count, graph.nodes) if starts is None else starts
         second_order = self.p != 1 or self.q != 1
         _first_order(graph, header, steps[:2] if second_order else steps)
         if second_order and self.length > 2:

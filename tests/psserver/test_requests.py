@@ -60,6 +60,8 @@ def valid_calls(job):
     rows = slices_pb2.Rows(
         route=slices.route(0), nodes=ints(5), values=bytes(128), history=pack(np.ones(2), np.float32)
     )
+    product = slices_pb2.Product(route=slices.route(0), counts=ints(1, 1), neighbours=ints(0, 63), u=1, v=1)
+    product.weights = pack(np.ones(2), np.float32)
     calls = [
         (
             loading,
@@ -69,6 +71,8 @@ def valid_calls(job):
         (loading, "PushEntries", [entries]),
         (loading, "Seal", [loading.route(0)]),
         (sealed, "Step", [graph_pb2.StepRequest(p=2, q=0.5, queries=[graph_pb2.Queries(**walkers), second])]),
+        (sealed, "ReadLists", [graph_pb2.ListsRequest(route=sealed.route(0), nodes=ints(0, 2), first=1)]),
+        (slices, "Multiply", [product]),
         (slices, "Train", train),
         (slices, "ReadRows", [slices_pb2.RowsRequest(route=slices.route(0), nodes=ints(0, 63))]),
         (slices, "WriteRows", [rows]),
