@@ -1,6 +1,6 @@
 # One image for Spark's master, workers and driver, and for the coordinator and the servers.
 ARG BASE=debian:bookworm-slim
-FROM ${BASE}
+FROM ${BASE} AS system
 
 RUN mkdir -p /usr/share/man/man1 \
     && apt-get update \
@@ -11,11 +11,15 @@ RUN mkdir -p /usr/share/man/man1 \
 
 ENV PATH=/opt/psembed/bin:$PATH SPARK_HOME=/opt/spark PYSPARK_PYTHON=/opt/psembed/bin/python
 
-# The dependencies alone first, so that a change to the source does not install them again.
-COPY setup.cfg /src/
+# The requirements get a stage of their own, so that only a change to them installs them again.
+FROM system AS requirements
+COPY setup.cfg /
+RUN python3 -c "import configparser as c; p = c.ConfigParser(); p.read('/setup.cfg'); \
+print(p['options']['install_requires'])" > /requirements.txt
+
+FROM system
+COPY --from=requirements /requirements.txt /src/
 RUN python3 -m venv /opt/psembed \
-    && python -c "import configparser as c; p = c.ConfigParser(); p.read('/src/setup.cfg'); \
-print(p['options']['install_requires'])" > /src/requirements.txt \
     && pip install --no-cache-dir --requirement /src/requirements.txt \
     && ln -s /opt/psembed/lib/python3*/site-packages/pyspark "$SPARK_HOME"
 
