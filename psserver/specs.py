@@ -25,6 +25,7 @@ SERVER_THREADS = 256
 DEAD_AFTER_SECONDS = 6.0  # of silence, before the coordinator gives up on a server
 
 NEGATIVES = 32  # shared by the tokens of a walk
+EDGE_SLOTS = NEGATIVES + 1  # the dot products of one of LINE's edges
 STEPS_PER_LOGIT = 12  # a one-byte logit spans about -10.6 .. 10.6
 FIRST_HISTORY = 0.3
 _LINE = 16  # floats in a cache line
@@ -60,8 +61,9 @@ def _graph_bytes(spec: StoreSpec, index: int) -> int:
     graph = spec.graph
     require(0 < graph.nodes <= MAX_NODES, f"a graph has 1 to {MAX_NODES:,} nodes, not {graph.nodes:,}")
     require(graph.entries >= graph.nodes, "a graph has at least one entry a node")
+    require(0 <= graph.listed <= MAX_NODES, f"lists name up to {MAX_NODES:,} nodes, not {graph.listed:,}")
     rows = graph_rows(graph.nodes, spec.partitions, index)
-    return rows * 9 + graph.entries * (12 if graph.weighted else 4) // spec.partitions
+    return rows * 9 + graph.entries * (4 + 8 * graph.weighted + 8 * graph.timed) // spec.partitions
 
 
 def _slice_bytes(spec: StoreSpec, index: int) -> int:

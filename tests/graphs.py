@@ -32,20 +32,21 @@ def both_ways(edges):
     return np.r_[edges, edges[:, ::-1]]
 
 
-def load_graph(job, arcs, weights=None, partitions=3, replicas=1, between=lambda: None):
+def load_graph(job, arcs, weights=None, partitions=3, replicas=1, between=lambda: None, times=None):
     """Put directed arcs on the tier, and return the store's name. `between` is called halfway."""
     weighted, nodes = weights is not None, arcs.max() + 1
     weights = np.asarray(weights, float) if weighted else np.ones(len(arcs))
     sinks = np.bincount(arcs[:, 0], minlength=nodes) == 0
     into_sinks = sinks[arcs[:, 1]]
     arcs, weights = np.r_[arcs, arcs[into_sinks, ::-1]], np.r_[weights, weights[into_sinks]]
-    order = np.lexsort(arcs.T[::-1])
-    shape = GraphSpec(nodes=nodes, entries=len(arcs), weighted=weighted)
+    timed = [] if times is None else [np.r_[times, times[into_sinks]]]
+    order = np.lexsort([arcs[:, 1], *timed, arcs[:, 0]])
+    shape = GraphSpec(nodes=nodes, entries=len(arcs), weighted=weighted, timed=bool(timed))
     store = job.create_store(uuid.uuid4().hex, StoreSpec(partitions=partitions, replicas=replicas, graph=shape))
     client = GraphClient(job.tier, store)
     client.push_degrees(np.arange(nodes), np.bincount(arcs[:, 0]), sinks)
     between()
-    push_lists(client, ([*arcs[part].T, weights[part]] for part in np.array_split(order, 2)))
+    push_lists(client, ([c[part] for c in (*arcs.T, weights, *timed)] for part in np.array_split(order, 2)))
     assert client.seal() == (nodes, len(arcs))
     return store
 

@@ -21,6 +21,8 @@ _WIRE_TYPES = {
     "draws": np.uint32,
     "sources": np.int32,
     "targets": np.int32,
+    "types": np.uint8,
+    "after": np.float64,
 }
 
 
@@ -30,6 +32,7 @@ class Answers(NamedTuple):
     nodes: np.ndarray
     unsure: np.ndarray
     exists: np.ndarray
+    times: np.ndarray
 
 
 class Lists(NamedTuple):
@@ -60,9 +63,16 @@ class GraphClient:
             }
             self._on_every_copy("PushDegrees", requests)
 
-    def push_entries(self, nodes: np.ndarray, places: np.ndarray, neighbours: np.ndarray, weights: np.ndarray) -> None:
+    def push_entries(
+        self,
+        nodes: np.ndarray,
+        places: np.ndarray,
+        neighbours: np.ndarray,
+        weights: np.ndarray,
+        times: np.ndarray | None = None,
+    ) -> None:
         """Put each neighbour at its place in its node's list. An unweighted graph ignores `weights`."""
-        for block in blocks(len(nodes), 12):
+        for block in blocks(len(nodes), 12 if times is None else 20):
             requests = {}
             for index, own in self._split(nodes[block]):
                 node, place = nodes[block][own], places[block][own]
@@ -74,6 +84,7 @@ class GraphClient:
                     counts=pack(np.diff(runs, append=len(own)), np.int32),
                     neighbours=pack(neighbours[block][own], np.int32),
                     weights=pack(weights[block][own], np.float64) if self.weighted else b"",
+                    times=b"" if times is None else pack(times[block][own], np.float64),
                 )
             self._on_every_copy("PushEntries", requests)
 
@@ -106,11 +117,14 @@ class GraphClient:
 
         found = self._tier.retrying(self._store, attempt)
         count = len(moves["nodes"])
-        out = Answers(np.empty(count, np.int32), np.zeros(count, np.bool_), np.empty(len(checks["sources"]), np.bool_))
+        exists, times = np.empty(len(checks["sources"]), np.bool_), np.empty(count * ("after" in moves))
+        out = Answers(np.empty(count, np.int32), np.zeros(count, np.bool_), exists, times)
         for index, own in moving.items():
             out.nodes[own] = np.frombuffer(found[index].nodes, np.int32)
             if "previous" in moves:
                 out.unsure[own] = np.frombuffer(found[index].unsure, np.bool_)
+            if "after" in moves:
+                out.times[own] = np.frombuffer(found[index].times, np.float64)
         for index, own in checking.items():
             out.exists[own] = np.frombuffer(found[index].exists, np.bool_)
         return out

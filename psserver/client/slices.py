@@ -33,11 +33,12 @@ class SlicesClient:
         return values, history.astype(np.float32)
 
     def write(self, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray) -> None:
-        """Overwrite the nodes' histories, and their values too unless those are None."""
+        """Overwrite the nodes' histories, and their values too unless those are None. One matrix is V alone."""
         for block in blocks(len(nodes), 12 if values is None else self._row_bytes):
             shared: dict[str, Any] = {
                 "nodes": pack(nodes[block], np.int32),
                 "history": pack(history[block], np.float32),
+                "only_v": values is not None and values.shape[1] == 1,
             }
             requests = {}
             for index, columns in enumerate(self._columns):

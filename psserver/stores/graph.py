@@ -4,7 +4,7 @@ import numpy as np
 
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
 from psembed.psserver.errors import TierError, require
-from psembed.psserver.kernels import adjacency
+from psembed.psserver.kernels import adjacency, narrowed
 from psembed.psserver.specs import BLOCK_ENTRIES, MAX_WALKERS, graph_rows
 from psembed.psserver.stores.base import Store
 from psembed.psserver.wire import graph_pb2 as pb
@@ -18,6 +18,8 @@ class GraphStore(Store):
     def __init__(self, spec: StoreSpec, index: int) -> None:
         super().__init__()
         self._spec, self._stride, self._index = spec.graph, spec.partitions, index
+        self._listed = spec.graph.listed or spec.graph.nodes
+        self._longest = spec.graph.entries if spec.graph.timed else self._listed
         rows = graph_rows(spec.graph.nodes, spec.partitions, index)
         self.arrays = {"offsets": np.zeros(rows + 1, np.int64), "sinks": np.zeros(rows, np.bool_)}
         self._sealed = False
@@ -25,7 +27,7 @@ class GraphStore(Store):
 
     def push_degrees(self, request: pb.Degrees) -> None:
         rows = self._nodes(request.nodes, "nodes") // self._stride
-        degrees = unpack_indexes(request.degrees, np.int32, "degrees", self._spec.nodes + 1, len(rows))
+        degrees = unpack_indexes(request.degrees, np.int32, "degrees", self._longest + 1, len(rows))
         sinks = unpack_indexes(request.sinks, np.uint8, "sinks", 2, len(rows))
         with self.lock:
             if "neighbours" not in self.arrays:  # else it is a repeat from a slow task
@@ -33,10 +35,12 @@ class GraphStore(Store):
 
     def push_entries(self, request: pb.Entries) -> None:
         rows = self._nodes(request.nodes, "nodes") // self._stride
-        neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", self._spec.nodes)
-        starts = unpack_indexes(request.starts, np.int32, "starts", self._spec.nodes, len(rows))
+        neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", self._listed)
+        starts = unpack_indexes(request.starts, np.int32, "starts", self._longest, len(rows))
         counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1, len(rows)).astype(np.int64)
         weights = unpack(request.weights, np.float64, "weights", len(neighbours) * self._spec.weighted)
+        times = unpack(request.times, np.float64, "times", len(neighbours) * self._spec.timed)
+        require(np.isfinite(times).all(), "a time is not a finite number")
         require(counts.sum() == len(neighbours), "`counts` does not add up to the number of neighbours")
         require(((weights > 0) & (weights < np.inf)).all(), "a weight is not a finite positive number")
         with self.lock:
@@ -49,6 +53,7 @@ class GraphStore(Store):
             places = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(len(neighbours))
             self.arrays["neighbours"][places] = neighbours
             self.arrays["cumulative"][places[: len(weights)]] = weights
+            self.arrays["times"][places[: len(times)]] = times
 
     def seal(self) -> pb.GraphCount:
         with self.lock:
@@ -71,8 +76,18 @@ class GraphStore(Store):
         nodes, sources = self._nodes(queries.nodes, "nodes"), self._nodes(queries.sources, "sources")
         require(len(nodes) + len(sources) <= MAX_WALKERS, f"a query advances up to {MAX_WALKERS} walkers")
         walkers, key = unpack(queries.walkers, np.uint16, "walkers", len(nodes)), (request.seed, request.first_walk)
-        answers = pb.Answers()
-        if queries.previous:
+        answers, by_index = pb.Answers(), queries.previous or queries.sources or queries.types
+        require(not (self._spec.timed and by_index), "a timed graph answers only first-order queries without `types`")
+        if queries.after:
+            require(self._spec.timed, "only a timed graph answers queries with `after`")
+            times, after = self.arrays["times"], unpack(queries.after, np.float64, "after", len(nodes))
+            found, when = narrowed.sample_later(*graph, times, nodes, after, walkers, *key, request.draw)
+            answers.nodes, answers.times = found.tobytes(), when.tobytes()
+        elif queries.types:
+            bounds = unpack(request.type_bounds, np.int32, "type_bounds")
+            types = unpack_indexes(queries.types, np.uint8, "types", len(bounds) - 1, len(nodes))
+            answers.nodes = narrowed.sample_of_type(*graph, nodes, types, bounds, walkers, *key, request.draw).tobytes()
+        elif queries.previous:
             require(0 < request.p < np.inf and 0 < request.q < np.inf, "p and q are positive numbers")
             previous = unpack(queries.previous, np.int32, "previous", len(nodes))
             draws = unpack(queries.draws, np.uint32, "draws", len(nodes))
@@ -137,8 +152,11 @@ class GraphStore(Store):
             self._sealed = True
 
     def _require_whole(self) -> None:
-        neighbours = self.arrays["neighbours"]
-        missing = len(neighbours) - adjacency.count_entries(self.arrays["offsets"], neighbours)
+        offsets, neighbours = self.arrays["offsets"], self.arrays["neighbours"]
+        if self._spec.timed:
+            missing = len(neighbours) - narrowed.count_events(offsets, neighbours, self.arrays["times"])
+        else:
+            missing = len(neighbours) - adjacency.count_entries(offsets, neighbours)
         if missing:
             raise TierError(f"graph partition {self._index}: {missing:,} entries are missing or out of order")
 
@@ -152,8 +170,8 @@ class GraphStore(Store):
         np.cumsum(offsets, out=offsets)
 
     def _allocate(self, entries: int) -> None:
-        cumulative = np.zeros(entries * self._spec.weighted, np.float64)
-        self.arrays |= {"neighbours": np.full(entries, -1, np.int32), "cumulative": cumulative}
+        cumulative, times = np.zeros(entries * self._spec.weighted), np.zeros(entries * self._spec.timed)
+        self.arrays |= {"neighbours": np.full(entries, -1, np.int32), "cumulative": cumulative, "times": times}
 
     def _nodes(self, data: bytes, name: str) -> np.ndarray:
         nodes = unpack(data, np.int32, name)

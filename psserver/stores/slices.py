@@ -9,8 +9,9 @@ import numpy as np
 
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
 from psembed.psserver.errors import require
-from psembed.psserver.kernels import product, skipgram
+from psembed.psserver.kernels import line, product, skipgram
 from psembed.psserver.specs import (
+    EDGE_SLOTS,
     FIRST_HISTORY,
     MAX_MESSAGE_BYTES,
     MAX_PIECE,
@@ -20,6 +21,7 @@ from psembed.psserver.specs import (
     whole_lines,
 )
 from psembed.psserver.stores.base import Store, parse_summary
+from psembed.psserver.stores.edge_batches import EdgeBatch, check_edges
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import StoreSpec
 
@@ -39,6 +41,7 @@ class SliceStore(Store):
         slices = spec.slices
         columns = slice_columns(slices.dim, spec.partitions, index)
         self.ship_seconds, self._columns = slices.ship_seconds, len(columns)
+        self._share = slices.dim, columns
         # A history grows by the whole gradient's squared length over 128, as far as this slice's columns tell it.
         # So a step is as long at any dimension, and with any slicing.
         self._gain = np.float32(slices.dim / len(columns) / 128)
@@ -70,9 +73,13 @@ class SliceStore(Store):
             with self._progress_lock:
                 self._sessions -= 1
 
-    def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[Batch, pb.TrainReply]:
+    def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[Batch | EdgeBatch, pb.TrainReply]:
         """The checked batch, for the session to keep, and this slice's part of its dot products."""
         nodes = len(self._rows)
+        if request.targets:
+            edges = check_edges(opening, request, nodes, *self._share)
+            dots, scales = line.dots(self._rows, *edges[1:])
+            return edges, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
         lengths = unpack_indexes(request.lengths, np.uint16, "lengths", MAX_PIECE + 1)
         require(len(lengths) and lengths.all(), "a batch has at least one walk, and a walk at least one token")
         require(0 <= request.position < 2**62, "the batch's position is out of range")
@@ -86,9 +93,10 @@ class SliceStore(Store):
         dots, scales = skipgram.dots(self._rows, self._history, *batch[1:], opening.window)
         return batch, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
 
-    def adjust(self, opening: pb.OpenSession, batch: Batch, update: pb.Update) -> None:
+    def adjust(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, update: pb.Update) -> None:
         """Train on a kept batch, unless another attempt at the same task got there first."""
-        logits = unpack(update.logits, np.uint8, "logits", len(batch.tokens) * (NEGATIVES + 2 * opening.window))
+        slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
+        logits = unpack(update.logits, np.uint8, "logits", len(batch.tokens) * slots)
         progress = self._progress
         with self._progress_lock:
             if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
@@ -96,7 +104,10 @@ class SliceStore(Store):
             progress.positions[opening.lane] = batch.position + len(batch.lengths)
             progress.loss += (update.loss - progress.loss) * (0.05 if progress.loss else 1)
         rate, decay = np.float32(update.rate), np.float32(opening.decay)
-        skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
+        if isinstance(batch, EdgeBatch):
+            line.adjust(self._rows, self._history, *batch[1:], logits, self._gain, rate, decay)
+        else:
+            skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
         self.changed[batch.tokens] = self.changed[batch.negatives] = True
 
     def read(self, request: pb.RowsRequest) -> pb.Rows:
@@ -111,8 +122,9 @@ class SliceStore(Store):
         history = unpack(request.history, np.float32, "history", len(nodes) * 2)
         require((history > 0).all(), "a history is a positive number")
         if request.values:
-            values = unpack(request.values, np.float32, "values", len(nodes) * 2 * self._columns)
-            self._rows[nodes, :, : self._columns] = values.reshape(len(nodes), 2, self._columns)
+            matrices = 1 if request.only_v else 2
+            values = unpack(request.values, np.float32, "values", len(nodes) * matrices * self._columns)
+            self._rows[nodes, -matrices:, : self._columns] = values.reshape(len(nodes), matrices, self._columns)
         self._history[nodes] = history.reshape(-1, 2)
         self.changed[nodes] = True
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from psembed.psserver.wire import tier_pb2 as psembed_dot_psserver_dot_wire_dot_tier__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!psembed/psserver/wire/graph.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"W\n\x07\x44\x65grees\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64\x65grees\x18\x03 \x01(\x0c\x12\r\n\x05sinks\x18\x04 \x01(\x0c\"|\n\x07\x45ntries\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x04 \x01(\x0c\x12\x12\n\nneighbours\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\",\n\nGraphCount\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\x03\"v\n\x0bStepRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x12\n\nfirst_walk\x18\x02 \x01(\x03\x12\x0c\n\x04\x64raw\x18\x03 \x01(\r\x12\t\n\x01p\x18\x04 \x01(\x01\x12\t\n\x01q\x18\x05 \x01(\x01\x12!\n\x07queries\x18\x06 \x03(\x0b\x32\x10.psembed.Queries\"\x8b\x01\n\x07Queries\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0f\n\x07walkers\x18\x03 \x01(\x0c\x12\x10\n\x08previous\x18\x04 \x01(\x0c\x12\r\n\x05\x64raws\x18\x05 \x01(\x0c\x12\x0f\n\x07sources\x18\x06 \x01(\x0c\x12\x0f\n\x07targets\x18\x07 \x01(\x0c\".\n\tStepReply\x12!\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x10.psembed.Answers\"8\n\x07\x41nswers\x12\r\n\x05nodes\x18\x01 \x01(\x0c\x12\x0e\n\x06unsure\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xists\x18\x03 \x01(\x0c\"K\n\x0cListsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\r\n\x05\x66irst\x18\x03 \x01(\x03\"I\n\x05Lists\x12\x0e\n\x06\x63ounts\x18\x01 \x01(\x0c\x12\x12\n\nneighbours\x18\x02 \x01(\x0c\x12\x0e\n\x06shares\x18\x03 \x01(\x0c\x12\x0c\n\x04more\x18\x04 \x01(\x08\x32\xfc\x01\n\x05Graph\x12/\n\x0bPushDegrees\x12\x10.psembed.Degrees\x1a\x0e.psembed.Empty\x12/\n\x0bPushEntries\x12\x10.psembed.Entries\x1a\x0e.psembed.Empty\x12+\n\x04Seal\x12\x0e.psembed.Route\x1a\x13.psembed.GraphCount\x12\x30\n\x04Step\x12\x14.psembed.StepRequest\x1a\x12.psembed.StepReply\x12\x32\n\tReadLists\x12\x15.psembed.ListsRequest\x1a\x0e.psembed.Listsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!psembed/psserver/wire/graph.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"W\n\x07\x44\x65grees\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64\x65grees\x18\x03 \x01(\x0c\x12\r\n\x05sinks\x18\x04 \x01(\x0c\"\x8b\x01\n\x07\x45ntries\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x04 \x01(\x0c\x12\x12\n\nneighbours\x18\x05 \x01(\x0c\x12\x0f\n\x07weights\x18\x06 \x01(\x0c\x12\r\n\x05times\x18\x07 \x01(\x0c\",\n\nGraphCount\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\x03\"\x8b\x01\n\x0bStepRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x12\n\nfirst_walk\x18\x02 \x01(\x03\x12\x0c\n\x04\x64raw\x18\x03 \x01(\r\x12\t\n\x01p\x18\x04 \x01(\x01\x12\t\n\x01q\x18\x05 \x01(\x01\x12!\n\x07queries\x18\x06 \x03(\x0b\x32\x10.psembed.Queries\x12\x13\n\x0btype_bounds\x18\x07 \x01(\x0c\"\xa9\x01\n\x07Queries\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0f\n\x07walkers\x18\x03 \x01(\x0c\x12\x10\n\x08previous\x18\x04 \x01(\x0c\x12\r\n\x05\x64raws\x18\x05 \x01(\x0c\x12\x0f\n\x07sources\x18\x06 \x01(\x0c\x12\x0f\n\x07targets\x18\x07 \x01(\x0c\x12\r\n\x05types\x18\x08 \x01(\x0c\x12\r\n\x05\x61\x66ter\x18\t \x01(\x0c\".\n\tStepReply\x12!\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x10.psembed.Answers\"G\n\x07\x41nswers\x12\r\n\x05nodes\x18\x01 \x01(\x0c\x12\x0e\n\x06unsure\x18\x02 \x01(\x0c\x12\x0e\n\x06\x65xists\x18\x03 \x01(\x0c\x12\r\n\x05times\x18\x04 \x01(\x0c\"K\n\x0cListsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\r\n\x05\x66irst\x18\x03 \x01(\x03\"I\n\x05Lists\x12\x0e\n\x06\x63ounts\x18\x01 \x01(\x0c\x12\x12\n\nneighbours\x18\x02 \x01(\x0c\x12\x0e\n\x06shares\x18\x03 \x01(\x0c\x12\x0c\n\x04more\x18\x04 \x01(\x08\x32\xfc\x01\n\x05Graph\x12/\n\x0bPushDegrees\x12\x10.psembed.Degrees\x1a\x0e.psembed.Empty\x12/\n\x0bPushEntries\x12\x10.psembed.Entries\x1a\x0e.psembed.Empty\x12+\n\x04Seal\x12\x0e.psembed.Route\x1a\x13.psembed.GraphCount\x12\x30\n\x04Step\x12\x14.psembed.StepRequest\x1a\x12.psembed.StepReply\x12\x32\n\tReadLists\x12\x15.psembed.ListsRequest\x1a\x0e.psembed.Listsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DEGREES']._serialized_start=80
   _globals['_DEGREES']._serialized_end=167
-  _globals['_ENTRIES']._serialized_start=169
-  _globals['_ENTRIES']._serialized_end=293
-  _globals['_GRAPHCOUNT']._serialized_start=295
-  _globals['_GRAPHCOUNT']._serialized_end=339
-  _globals['_STEPREQUEST']._serialized_start=341
-  _globals['_STEPREQUEST']._serialized_end=459
-  _globals['_QUERIES']._serialized_start=462
-  _globals['_QUERIES']._serialized_end=601
-  _globals['_STEPREPLY']._serialized_start=603
-  _globals['_STEPREPLY']._serialized_end=649
-  _globals['_ANSWERS']._serialized_start=651
-  _globals['_ANSWERS']._serialized_end=707
-  _globals['_LISTSREQUEST']._serialized_start=709
-  _globals['_LISTSREQUEST']._serialized_end=784
-  _globals['_LISTS']._serialized_start=786
-  _globals['_LISTS']._serialized_end=859
-  _globals['_GRAPH']._serialized_start=862
-  _globals['_GRAPH']._serialized_end=1114
+  _globals['_ENTRIES']._serialized_start=170
+  _globals['_ENTRIES']._serialized_end=309
+  _globals['_GRAPHCOUNT']._serialized_start=311
+  _globals['_GRAPHCOUNT']._serialized_end=355
+  _globals['_STEPREQUEST']._serialized_start=358
+  _globals['_STEPREQUEST']._serialized_end=497
+  _globals['_QUERIES']._serialized_start=500
+  _globals['_QUERIES']._serialized_end=669
+  _globals['_STEPREPLY']._serialized_start=671
+  _globals['_STEPREPLY']._serialized_end=717
+  _globals['_ANSWERS']._serialized_start=719
+  _globals['_ANSWERS']._serialized_end=790
+  _globals['_LISTSREQUEST']._serialized_start=792
+  _globals['_LISTSREQUEST']._serialized_end=867
+  _globals['_LISTS']._serialized_start=869
+  _globals['_LISTS']._serialized_end=942
+  _globals['_GRAPH']._serialized_start=945
+  _globals['_GRAPH']._serialized_end=1197
 # @@protoc_insertion_point(module_scope)

@@ -19,20 +19,22 @@ class Degrees(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., degrees: _Optional[bytes] = ..., sinks: _Optional[bytes] = ...) -> None: ...
 
 class Entries(_message.Message):
-    __slots__ = ("route", "nodes", "starts", "counts", "neighbours", "weights")
+    __slots__ = ("route", "nodes", "starts", "counts", "neighbours", "weights", "times")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     route: _tier_pb2.Route
     nodes: bytes
     starts: bytes
     counts: bytes
     neighbours: bytes
     weights: bytes
-    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
+    times: bytes
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., times: _Optional[bytes] = ...) -> None: ...
 
 class GraphCount(_message.Message):
     __slots__ = ("nodes", "entries")
@@ -43,23 +45,25 @@ class GraphCount(_message.Message):
     def __init__(self, nodes: _Optional[int] = ..., entries: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("seed", "first_walk", "draw", "p", "q", "queries")
+    __slots__ = ("seed", "first_walk", "draw", "p", "q", "queries", "type_bounds")
     SEED_FIELD_NUMBER: _ClassVar[int]
     FIRST_WALK_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
     P_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
+    TYPE_BOUNDS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     first_walk: int
     draw: int
     p: float
     q: float
     queries: _containers.RepeatedCompositeFieldContainer[Queries]
-    def __init__(self, seed: _Optional[int] = ..., first_walk: _Optional[int] = ..., draw: _Optional[int] = ..., p: _Optional[float] = ..., q: _Optional[float] = ..., queries: _Optional[_Iterable[_Union[Queries, _Mapping]]] = ...) -> None: ...
+    type_bounds: bytes
+    def __init__(self, seed: _Optional[int] = ..., first_walk: _Optional[int] = ..., draw: _Optional[int] = ..., p: _Optional[float] = ..., q: _Optional[float] = ..., queries: _Optional[_Iterable[_Union[Queries, _Mapping]]] = ..., type_bounds: _Optional[bytes] = ...) -> None: ...
 
 class Queries(_message.Message):
-    __slots__ = ("route", "nodes", "walkers", "previous", "draws", "sources", "targets")
+    __slots__ = ("route", "nodes", "walkers", "previous", "draws", "sources", "targets", "types", "after")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     WALKERS_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +71,8 @@ class Queries(_message.Message):
     DRAWS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
     route: _tier_pb2.Route
     nodes: bytes
     walkers: bytes
@@ -74,7 +80,9 @@ class Queries(_message.Message):
     draws: bytes
     sources: bytes
     targets: bytes
-    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., walkers: _Optional[bytes] = ..., previous: _Optional[bytes] = ..., draws: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ...) -> None: ...
+    types: bytes
+    after: bytes
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., walkers: _Optional[bytes] = ..., previous: _Optional[bytes] = ..., draws: _Optional[bytes] = ..., sources: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., types: _Optional[bytes] = ..., after: _Optional[bytes] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("answers",)
@@ -83,14 +91,16 @@ class StepReply(_message.Message):
     def __init__(self, answers: _Optional[_Iterable[_Union[Answers, _Mapping]]] = ...) -> None: ...
 
 class Answers(_message.Message):
-    __slots__ = ("nodes", "unsure", "exists")
+    __slots__ = ("nodes", "unsure", "exists", "times")
     NODES_FIELD_NUMBER: _ClassVar[int]
     UNSURE_FIELD_NUMBER: _ClassVar[int]
     EXISTS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     nodes: bytes
     unsure: bytes
     exists: bytes
-    def __init__(self, nodes: _Optional[bytes] = ..., unsure: _Optional[bytes] = ..., exists: _Optional[bytes] = ...) -> None: ...
+    times: bytes
+    def __init__(self, nodes: _Optional[bytes] = ..., unsure: _Optional[bytes] = ..., exists: _Optional[bytes] = ..., times: _Optional[bytes] = ...) -> None: ...
 
 class ListsRequest(_message.Message):
     __slots__ = ("route", "nodes", "first")

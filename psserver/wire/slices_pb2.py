@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from psembed.psserver.wire import tier_pb2 as psembed_dot_psserver_dot_wire_dot_tier__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"psembed/psserver/wire/slices.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"r\n\x0cTrainRequest\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x14.psembed.OpenSession\x12\x1f\n\x06update\x18\x02 \x01(\x0b\x32\x0f.psembed.Update\x12\x1d\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x0e.psembed.Batch\"|\n\x0bOpenSession\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05round\x18\x02 \x01(\x03\x12\x0c\n\x04lane\x18\x03 \x01(\x05\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x12\n\nrange_size\x18\x05 \x01(\x05\x12\r\n\x05\x64\x65\x63\x61y\x18\x06 \x01(\x02\"J\n\x05\x42\x61tch\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06ranges\x18\x04 \x01(\x0c\"4\n\x06Update\x12\x0e\n\x06logits\x18\x01 \x01(\x0c\x12\x0c\n\x04rate\x18\x02 \x01(\x02\x12\x0c\n\x04loss\x18\x03 \x01(\x02\"<\n\nTrainReply\x12\x0c\n\x04\x64ots\x18\x01 \x01(\x0c\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x12\x10\n\x08position\x18\x03 \x01(\x03\";\n\x0bRowsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\"U\n\x04Rows\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07history\x18\x04 \x01(\x0c\"\xaf\x01\n\rSliceProgress\x12\r\n\x05round\x18\x01 \x01(\x03\x12\x38\n\tpositions\x18\x02 \x03(\x0b\x32%.psembed.SliceProgress.PositionsEntry\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rpeak_sessions\x18\x04 \x01(\x05\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"s\n\x07Product\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x12\n\nneighbours\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\t\n\x01u\x18\x05 \x01(\x02\x12\t\n\x01v\x18\x06 \x01(\x02\"\x16\n\x04Sums\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x32\xff\x01\n\x06Slices\x12\x37\n\x05Train\x12\x15.psembed.TrainRequest\x1a\x13.psembed.TrainReply(\x01\x30\x01\x12/\n\x08ReadRows\x12\x14.psembed.RowsRequest\x1a\r.psembed.Rows\x12*\n\tWriteRows\x12\r.psembed.Rows\x1a\x0e.psembed.Empty\x12\x32\n\x08Progress\x12\x0e.psembed.Route\x1a\x16.psembed.SliceProgress\x12+\n\x08Multiply\x12\x10.psembed.Product\x1a\r.psembed.Sumsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"psembed/psserver/wire/slices.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"r\n\x0cTrainRequest\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x14.psembed.OpenSession\x12\x1f\n\x06update\x18\x02 \x01(\x0b\x32\x0f.psembed.Update\x12\x1d\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x0e.psembed.Batch\"|\n\x0bOpenSession\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05round\x18\x02 \x01(\x03\x12\x0c\n\x04lane\x18\x03 \x01(\x05\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x12\n\nrange_size\x18\x05 \x01(\x05\x12\r\n\x05\x64\x65\x63\x61y\x18\x06 \x01(\x02\"x\n\x05\x42\x61tch\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06ranges\x18\x04 \x01(\x0c\x12\x0f\n\x07targets\x18\x05 \x01(\x0c\x12\x1b\n\x13\x66irst_order_columns\x18\x06 \x01(\x05\"4\n\x06Update\x12\x0e\n\x06logits\x18\x01 \x01(\x0c\x12\x0c\n\x04rate\x18\x02 \x01(\x02\x12\x0c\n\x04loss\x18\x03 \x01(\x02\"<\n\nTrainReply\x12\x0c\n\x04\x64ots\x18\x01 \x01(\x0c\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x12\x10\n\x08position\x18\x03 \x01(\x03\";\n\x0bRowsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\"e\n\x04Rows\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07history\x18\x04 \x01(\x0c\x12\x0e\n\x06only_v\x18\x05 \x01(\x08\"\xaf\x01\n\rSliceProgress\x12\r\n\x05round\x18\x01 \x01(\x03\x12\x38\n\tpositions\x18\x02 \x03(\x0b\x32%.psembed.SliceProgress.PositionsEntry\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rpeak_sessions\x18\x04 \x01(\x05\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"s\n\x07Product\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x12\n\nneighbours\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\t\n\x01u\x18\x05 \x01(\x02\x12\t\n\x01v\x18\x06 \x01(\x02\"\x16\n\x04Sums\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x32\xff\x01\n\x06Slices\x12\x37\n\x05Train\x12\x15.psembed.TrainRequest\x1a\x13.psembed.TrainReply(\x01\x30\x01\x12/\n\x08ReadRows\x12\x14.psembed.RowsRequest\x1a\r.psembed.Rows\x12*\n\tWriteRows\x12\r.psembed.Rows\x1a\x0e.psembed.Empty\x12\x32\n\x08Progress\x12\x0e.psembed.Route\x1a\x16.psembed.SliceProgress\x12+\n\x08Multiply\x12\x10.psembed.Product\x1a\r.psembed.Sumsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,23 +39,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENSESSION']._serialized_start=197
   _globals['_OPENSESSION']._serialized_end=321
   _globals['_BATCH']._serialized_start=323
-  _globals['_BATCH']._serialized_end=397
-  _globals['_UPDATE']._serialized_start=399
-  _globals['_UPDATE']._serialized_end=451
-  _globals['_TRAINREPLY']._serialized_start=453
-  _globals['_TRAINREPLY']._serialized_end=513
-  _globals['_ROWSREQUEST']._serialized_start=515
-  _globals['_ROWSREQUEST']._serialized_end=574
-  _globals['_ROWS']._serialized_start=576
-  _globals['_ROWS']._serialized_end=661
-  _globals['_SLICEPROGRESS']._serialized_start=664
-  _globals['_SLICEPROGRESS']._serialized_end=839
-  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_start=791
-  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_end=839
-  _globals['_PRODUCT']._serialized_start=841
-  _globals['_PRODUCT']._serialized_end=956
-  _globals['_SUMS']._serialized_start=958
-  _globals['_SUMS']._serialized_end=980
-  _globals['_SLICES']._serialized_start=983
-  _globals['_SLICES']._serialized_end=1238
+  _globals['_BATCH']._serialized_end=443
+  _globals['_UPDATE']._serialized_start=445
+  _globals['_UPDATE']._serialized_end=497
+  _globals['_TRAINREPLY']._serialized_start=499
+  _globals['_TRAINREPLY']._serialized_end=559
+  _globals['_ROWSREQUEST']._serialized_start=561
+  _globals['_ROWSREQUEST']._serialized_end=620
+  _globals['_ROWS']._serialized_start=622
+  _globals['_ROWS']._serialized_end=723
+  _globals['_SLICEPROGRESS']._serialized_start=726
+  _globals['_SLICEPROGRESS']._serialized_end=901
+  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_start=853
+  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_end=901
+  _globals['_PRODUCT']._serialized_start=903
+  _globals['_PRODUCT']._serialized_end=1018
+  _globals['_SUMS']._serialized_start=1020
+  _globals['_SUMS']._serialized_end=1042
+  _globals['_SLICES']._serialized_start=1045
+  _globals['_SLICES']._serialized_end=1300
 # @@protoc_insertion_point(module_scope)

@@ -33,16 +33,20 @@ class OpenSession(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., round: _Optional[int] = ..., lane: _Optional[int] = ..., window: _Optional[int] = ..., range_size: _Optional[int] = ..., decay: _Optional[float] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("position", "tokens", "lengths", "ranges")
+    __slots__ = ("position", "tokens", "lengths", "ranges", "targets", "first_order_columns")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ORDER_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: bytes
     lengths: bytes
     ranges: bytes
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ...) -> None: ...
+    targets: bytes
+    first_order_columns: int
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., first_order_columns: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("logits", "rate", "loss")
@@ -73,16 +77,18 @@ class RowsRequest(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("route", "nodes", "values", "history")
+    __slots__ = ("route", "nodes", "values", "history", "only_v")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    ONLY_V_FIELD_NUMBER: _ClassVar[int]
     route: _tier_pb2.Route
     nodes: bytes
     values: bytes
     history: bytes
-    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ...) -> None: ...
+    only_v: bool
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ..., only_v: bool = ...) -> None: ...
 
 class SliceProgress(_message.Message):
     __slots__ = ("round", "positions", "loss", "peak_sessions")

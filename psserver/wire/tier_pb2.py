@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n psembed/psserver/wire/tier.proto\x12\x07psembed\"\x07\n\x05\x45mpty\"*\n\x03Job\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\"=\n\tGraphSpec\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\x03\x12\x10\n\x08weighted\x18\x03 \x01(\x08\"L\n\nSlicesSpec\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0b\n\x03\x64im\x18\x02 \x01(\x05\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x14\n\x0cship_seconds\x18\x04 \x01(\x01\"\x89\x02\n\tTableSpec\x12\x0c\n\x04keys\x18\x01 \x01(\x03\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06update\x18\x03 \x01(\t\x12\x36\n\nparameters\x18\x04 \x03(\x0b\x32\".psembed.TableSpec.ParametersEntry\x12\x13\n\x0bstate_width\x18\x05 \x01(\x05\x12\x0f\n\x07workers\x18\x06 \x01(\x05\x12\x16\n\tstaleness\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10patience_seconds\x18\x08 \x01(\x01\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_staleness\"\xaa\x01\n\tStoreSpec\x12\x12\n\npartitions\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x01(\x05\x12#\n\x05graph\x18\x03 \x01(\x0b\x32\x12.psembed.GraphSpecH\x00\x12%\n\x06slices\x18\x04 \x01(\x0b\x32\x13.psembed.SlicesSpecH\x00\x12#\n\x05table\x18\x05 \x01(\x0b\x32\x12.psembed.TableSpecH\x00\x42\x06\n\x04kind\"&\n\x04\x43opy\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x03\"g\n\tPlacement\x12\r\n\x05\x65poch\x18\x01 \x01(\x03\x12\x1d\n\x06\x63opies\x18\x02 \x03(\x0b\x32\r.psembed.Copy\x12\x1e\n\x07joining\x18\x03 \x03(\x0b\x32\r.psembed.Copy\x12\x0c\n\x04lost\x18\x04 \x01(\x08\"_\n\x05Store\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.psembed.StoreSpec\x12&\n\npartitions\x18\x03 \x03(\x0b\x32\x12.psembed.Placement\"_\n\x06Server\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x03\x12\x0f\n\x07release\x18\x04 \x01(\t\x12\x12\n\nlong_calls\x18\x05 \x01(\x05\"\xd5\x01\n\x07TierMap\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12 \n\x07servers\x18\x03 \x03(\x0b\x32\x0f.psembed.Server\x12\x1a\n\x04jobs\x18\x04 \x03(\x0b\x32\x0c.psembed.Job\x12,\n\x06stores\x18\x05 \x03(\x0b\x32\x1c.psembed.TierMap.StoresEntry\x1a=\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.psembed.Store:\x02\x38\x01\"#\n\nMapRequest\x12\x15\n\rknown_version\x18\x01 \x01(\x03\")\n\x08MapReply\x12\x1d\n\x03map\x18\x01 \x01(\x0b\x32\x10.psembed.TierMap\"V\n\x06\x46illed\x12\r\n\x05store\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x1b\n\x04\x63opy\x18\x04 \x01(\x0b\x32\r.psembed.Copy\"f\n\x05Usage\x12\x0b\n\x03pid\x18\x01 \x01(\x03\x12\x13\n\x0b\x61rray_bytes\x18\x02 \x01(\x03\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x03\x12\x12\n\npeak_bytes\x18\x04 \x01(\x03\x12\x0f\n\x07machine\x18\x05 \x01(\t\"\x8a\x01\n\x10HeartbeatRequest\x12\x1f\n\x06server\x18\x01 \x01(\x0b\x32\x0f.psembed.Server\x12\x15\n\rknown_version\x18\x02 \x01(\x03\x12\x1f\n\x06\x66illed\x18\x03 \x03(\x0b\x32\x0f.psembed.Filled\x12\x1d\n\x05usage\x18\x04 \x01(\x0b\x32\x0e.psembed.Usage\"\x9a\x01\n\x0bStatusReply\x12\x1d\n\x03map\x18\x01 \x01(\x0b\x32\x10.psembed.TierMap\x12.\n\x05usage\x18\x02 \x03(\x0b\x32\x1f.psembed.StatusReply.UsageEntry\x1a<\n\nUsageEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.psembed.Usage:\x02\x38\x01\":\n\x05Route\x12\r\n\x05store\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x0f\n\x07version\x18\x03 \x01(\x03\x32\x86\x03\n\x0b\x43oordinator\x12\x39\n\tHeartbeat\x12\x19.psembed.HeartbeatRequest\x1a\x11.psembed.MapReply\x12\x30\n\x06GetMap\x12\x13.psembed.MapRequest\x1a\x11.psembed.MapReply\x12.\n\x06Status\x12\x0e.psembed.Empty\x1a\x14.psembed.StatusReply\x12\'\n\x07OpenJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12(\n\x08RenewJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12(\n\x08\x43loseJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12\x30\n\x0b\x43reateStore\x12\x0e.psembed.Store\x1a\x11.psembed.MapReply\x12+\n\tDropStore\x12\x0e.psembed.Store\x1a\x0e.psembed.Empty20\n\x06Member\x12&\n\x04Ping\x12\x0e.psembed.Empty\x1a\x0e.psembed.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n psembed/psserver/wire/tier.proto\x12\x07psembed\"\x07\n\x05\x45mpty\"*\n\x03Job\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\"\\\n\tGraphSpec\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\x03\x12\x10\n\x08weighted\x18\x03 \x01(\x08\x12\r\n\x05timed\x18\x04 \x01(\x08\x12\x0e\n\x06listed\x18\x05 \x01(\x03\"L\n\nSlicesSpec\x12\r\n\x05nodes\x18\x01 \x01(\x03\x12\x0b\n\x03\x64im\x18\x02 \x01(\x05\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x14\n\x0cship_seconds\x18\x04 \x01(\x01\"\x89\x02\n\tTableSpec\x12\x0c\n\x04keys\x18\x01 \x01(\x03\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06update\x18\x03 \x01(\t\x12\x36\n\nparameters\x18\x04 \x03(\x0b\x32\".psembed.TableSpec.ParametersEntry\x12\x13\n\x0bstate_width\x18\x05 \x01(\x05\x12\x0f\n\x07workers\x18\x06 \x01(\x05\x12\x16\n\tstaleness\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10patience_seconds\x18\x08 \x01(\x01\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_staleness\"\xaa\x01\n\tStoreSpec\x12\x12\n\npartitions\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x01(\x05\x12#\n\x05graph\x18\x03 \x01(\x0b\x32\x12.psembed.GraphSpecH\x00\x12%\n\x06slices\x18\x04 \x01(\x0b\x32\x13.psembed.SlicesSpecH\x00\x12#\n\x05table\x18\x05 \x01(\x0b\x32\x12.psembed.TableSpecH\x00\x42\x06\n\x04kind\"&\n\x04\x43opy\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x03\"g\n\tPlacement\x12\r\n\x05\x65poch\x18\x01 \x01(\x03\x12\x1d\n\x06\x63opies\x18\x02 \x03(\x0b\x32\r.psembed.Copy\x12\x1e\n\x07joining\x18\x03 \x03(\x0b\x32\r.psembed.Copy\x12\x0c\n\x04lost\x18\x04 \x01(\x08\"_\n\x05Store\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.psembed.StoreSpec\x12&\n\npartitions\x18\x03 \x03(\x0b\x32\x12.psembed.Placement\"_\n\x06Server\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x03\x12\x0f\n\x07release\x18\x04 \x01(\t\x12\x12\n\nlong_calls\x18\x05 \x01(\x05\"\xd5\x01\n\x07TierMap\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12 \n\x07servers\x18\x03 \x03(\x0b\x32\x0f.psembed.Server\x12\x1a\n\x04jobs\x18\x04 \x03(\x0b\x32\x0c.psembed.Job\x12,\n\x06stores\x18\x05 \x03(\x0b\x32\x1c.psembed.TierMap.StoresEntry\x1a=\n\x0bStoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.psembed.Store:\x02\x38\x01\"#\n\nMapRequest\x12\x15\n\rknown_version\x18\x01 \x01(\x03\")\n\x08MapReply\x12\x1d\n\x03map\x18\x01 \x01(\x0b\x32\x10.psembed.TierMap\"V\n\x06\x46illed\x12\r\n\x05store\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x1b\n\x04\x63opy\x18\x04 \x01(\x0b\x32\r.psembed.Copy\"f\n\x05Usage\x12\x0b\n\x03pid\x18\x01 \x01(\x03\x12\x13\n\x0b\x61rray_bytes\x18\x02 \x01(\x03\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x03\x12\x12\n\npeak_bytes\x18\x04 \x01(\x03\x12\x0f\n\x07machine\x18\x05 \x01(\t\"\x8a\x01\n\x10HeartbeatRequest\x12\x1f\n\x06server\x18\x01 \x01(\x0b\x32\x0f.psembed.Server\x12\x15\n\rknown_version\x18\x02 \x01(\x03\x12\x1f\n\x06\x66illed\x18\x03 \x03(\x0b\x32\x0f.psembed.Filled\x12\x1d\n\x05usage\x18\x04 \x01(\x0b\x32\x0e.psembed.Usage\"\x9a\x01\n\x0bStatusReply\x12\x1d\n\x03map\x18\x01 \x01(\x0b\x32\x10.psembed.TierMap\x12.\n\x05usage\x18\x02 \x03(\x0b\x32\x1f.psembed.StatusReply.UsageEntry\x1a<\n\nUsageEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.psembed.Usage:\x02\x38\x01\":\n\x05Route\x12\r\n\x05store\x18\x01 \x01(\t\x12\x11\n\tpartition\x18\x02 \x01(\x05\x12\x0f\n\x07version\x18\x03 \x01(\x03\x32\x86\x03\n\x0b\x43oordinator\x12\x39\n\tHeartbeat\x12\x19.psembed.HeartbeatRequest\x1a\x11.psembed.MapReply\x12\x30\n\x06GetMap\x12\x13.psembed.MapRequest\x1a\x11.psembed.MapReply\x12.\n\x06Status\x12\x0e.psembed.Empty\x1a\x14.psembed.StatusReply\x12\'\n\x07OpenJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12(\n\x08RenewJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12(\n\x08\x43loseJob\x12\x0c.psembed.Job\x1a\x0e.psembed.Empty\x12\x30\n\x0b\x43reateStore\x12\x0e.psembed.Store\x1a\x11.psembed.MapReply\x12+\n\tDropStore\x12\x0e.psembed.Store\x1a\x0e.psembed.Empty20\n\x06Member\x12&\n\x04Ping\x12\x0e.psembed.Empty\x1a\x0e.psembed.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,45 +42,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB']._serialized_start=54
   _globals['_JOB']._serialized_end=96
   _globals['_GRAPHSPEC']._serialized_start=98
-  _globals['_GRAPHSPEC']._serialized_end=159
-  _globals['_SLICESSPEC']._serialized_start=161
-  _globals['_SLICESSPEC']._serialized_end=237
-  _globals['_TABLESPEC']._serialized_start=240
-  _globals['_TABLESPEC']._serialized_end=505
-  _globals['_TABLESPEC_PARAMETERSENTRY']._serialized_start=442
-  _globals['_TABLESPEC_PARAMETERSENTRY']._serialized_end=491
-  _globals['_STORESPEC']._serialized_start=508
-  _globals['_STORESPEC']._serialized_end=678
-  _globals['_COPY']._serialized_start=680
-  _globals['_COPY']._serialized_end=718
-  _globals['_PLACEMENT']._serialized_start=720
-  _globals['_PLACEMENT']._serialized_end=823
-  _globals['_STORE']._serialized_start=825
-  _globals['_STORE']._serialized_end=920
-  _globals['_SERVER']._serialized_start=922
-  _globals['_SERVER']._serialized_end=1017
-  _globals['_TIERMAP']._serialized_start=1020
-  _globals['_TIERMAP']._serialized_end=1233
-  _globals['_TIERMAP_STORESENTRY']._serialized_start=1172
-  _globals['_TIERMAP_STORESENTRY']._serialized_end=1233
-  _globals['_MAPREQUEST']._serialized_start=1235
-  _globals['_MAPREQUEST']._serialized_end=1270
-  _globals['_MAPREPLY']._serialized_start=1272
-  _globals['_MAPREPLY']._serialized_end=1313
-  _globals['_FILLED']._serialized_start=1315
-  _globals['_FILLED']._serialized_end=1401
-  _globals['_USAGE']._serialized_start=1403
-  _globals['_USAGE']._serialized_end=1505
-  _globals['_HEARTBEATREQUEST']._serialized_start=1508
-  _globals['_HEARTBEATREQUEST']._serialized_end=1646
-  _globals['_STATUSREPLY']._serialized_start=1649
-  _globals['_STATUSREPLY']._serialized_end=1803
-  _globals['_STATUSREPLY_USAGEENTRY']._serialized_start=1743
-  _globals['_STATUSREPLY_USAGEENTRY']._serialized_end=1803
-  _globals['_ROUTE']._serialized_start=1805
-  _globals['_ROUTE']._serialized_end=1863
-  _globals['_COORDINATOR']._serialized_start=1866
-  _globals['_COORDINATOR']._serialized_end=2256
-  _globals['_MEMBER']._serialized_start=2258
-  _globals['_MEMBER']._serialized_end=2306
+  _globals['_GRAPHSPEC']._serialized_end=190
+  _globals['_SLICESSPEC']._serialized_start=192
+  _globals['_SLICESSPEC']._serialized_end=268
+  _globals['_TABLESPEC']._serialized_start=271
+  _globals['_TABLESPEC']._serialized_end=536
+  _globals['_TABLESPEC_PARAMETERSENTRY']._serialized_start=473
+  _globals['_TABLESPEC_PARAMETERSENTRY']._serialized_end=522
+  _globals['_STORESPEC']._serialized_start=539
+  _globals['_STORESPEC']._serialized_end=709
+  _globals['_COPY']._serialized_start=711
+  _globals['_COPY']._serialized_end=749
+  _globals['_PLACEMENT']._serialized_start=751
+  _globals['_PLACEMENT']._serialized_end=854
+  _globals['_STORE']._serialized_start=856
+  _globals['_STORE']._serialized_end=951
+  _globals['_SERVER']._serialized_start=953
+  _globals['_SERVER']._serialized_end=1048
+  _globals['_TIERMAP']._serialized_start=1051
+  _globals['_TIERMAP']._serialized_end=1264
+  _globals['_TIERMAP_STORESENTRY']._serialized_start=1203
+  _globals['_TIERMAP_STORESENTRY']._serialized_end=1264
+  _globals['_MAPREQUEST']._serialized_start=1266
+  _globals['_MAPREQUEST']._serialized_end=1301
+  _globals['_MAPREPLY']._serialized_start=1303
+  _globals['_MAPREPLY']._serialized_end=1344
+  _globals['_FILLED']._serialized_start=1346
+  _globals['_FILLED']._serialized_end=1432
+  _globals['_USAGE']._serialized_start=1434
+  _globals['_USAGE']._serialized_end=1536
+  _globals['_HEARTBEATREQUEST']._serialized_start=1539
+  _globals['_HEARTBEATREQUEST']._serialized_end=1677
+  _globals['_STATUSREPLY']._serialized_start=1680
+  _globals['_STATUSREPLY']._serialized_end=1834
+  _globals['_STATUSREPLY_USAGEENTRY']._serialized_start=1774
+  _globals['_STATUSREPLY_USAGEENTRY']._serialized_end=1834
+  _globals['_ROUTE']._serialized_start=1836
+  _globals['_ROUTE']._serialized_end=1894
+  _globals['_COORDINATOR']._serialized_start=1897
+  _globals['_COORDINATOR']._serialized_end=2287
+  _globals['_MEMBER']._serialized_start=2289
+  _globals['_MEMBER']._serialized_end=2337
 # @@protoc_insertion_point(module_scope)

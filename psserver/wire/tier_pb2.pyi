@@ -18,14 +18,18 @@ class Job(_message.Message):
     def __init__(self, name: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class GraphSpec(_message.Message):
-    __slots__ = ("nodes", "entries", "weighted")
+    __slots__ = ("nodes", "entries", "weighted", "timed", "listed")
     NODES_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    TIMED_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
     nodes: int
     entries: int
     weighted: bool
-    def __init__(self, nodes: _Optional[int] = ..., entries: _Optional[int] = ..., weighted: bool = ...) -> None: ...
+    timed: bool
+    listed: int
+    def __init__(self, nodes: _Optional[int] = ..., entries: _Optional[int] = ..., weighted: bool = ..., timed: bool = ..., listed: _Optional[int] = ...) -> None: ...
 
 class SlicesSpec(_message.Message):
     __slots__ = ("nodes", "dim", "seed", "ship_seconds")

@@ -53,9 +53,12 @@ def push_graph(graph: Graph, link: TierLink, store: str) -> None:
 
 
 def push_lists(client: GraphClient, pieces: Iterable[list[np.ndarray]]) -> None:
-    """Push [nodes, neighbours, weights] pieces, sorted by node and neighbour. A list may span pieces."""
+    """Push [nodes, neighbours, weights] pieces, sorted by node and neighbour. A list may span pieces.
+
+    In a timed graph a piece also has times, and is sorted by node and time.
+    """
     last_node, pushed = -1, 0
-    for nodes, neighbours, weights in pieces:
+    for nodes, *entries in pieces:
         places = np.arange(len(nodes)) - np.searchsorted(nodes, nodes) + pushed * (nodes == last_node)
-        client.push_entries(nodes, places, neighbours, weights)
+        client.push_entries(nodes, places, *entries)
         last_node, pushed = nodes[-1], places[-1] + 1

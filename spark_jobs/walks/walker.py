@@ -54,16 +54,20 @@ class Walker:
         header = StepRequest(seed=self.seed, first_walk=first, p=self.p, q=self.q)
         steps = np.full((self.length, count), -1, np.int32)  # negative from a walk's end on
         steps[0] = shuffled(self.seed, first, count, graph.nodes) if starts is None else starts
-        second_order = self.p != 1 or self.q != 1
-        _first_order(graph, header, steps[:2] if second_order else steps)
-        if second_order and self.length > 2:
-            _second_order(graph, header, steps)
+        self.advance(graph, header, steps)
         if enter_sinks:
             stuck = np.flatnonzero(steps[1] < 0)
             steps[0, stuck], steps[1, stuck] = ~steps[1, stuck], steps[0, stuck]
         by_walk = np.ascontiguousarray(steps.T)
         made = by_walk >= 0
         return Walks(by_walk[made], np.count_nonzero(made, axis=1))
+
+    def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
+        """Fill in steps[1:], which is [step, walker]. Other kinds of walk override this."""
+        second_order = self.p != 1 or self.q != 1
+        _first_order(graph, header, steps[:2] if second_order else steps)
+        if second_order and self.length > 2:
+            _second_order(graph, header, steps)
 
 
 def _first_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:

@@ -1,0 +1,139 @@
+"""LINE on one column slice: partial dot products for edges, and the update from their sums.
+
+`rows` and `history` are as in `skipgram`. A batch is `edges[edge] = (source, target)`, cut into pieces by `lengths`,
+and `negatives[piece]`. `parts[piece]` is the first of the slice's columns that the piece trains, their number, and
+the matrix that holds targets and negatives: U for first-order proximity, V for second-order. An edge has SLOTS
+products of its source's U row: one with each negative, then one with its target.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from psembed.psserver.kernels.jit import inline, kernel
+from psembed.psserver.kernels.simd import LANES, LINE, TILE, add_row, prefetch, product16, squared_length, transpose8
+from psembed.psserver.specs import EDGE_SLOTS, NEGATIVES, STEPS_PER_LOGIT
+
+F, at = np.float32, np.uint64
+wide: Any = np.int64
+U, V = 0, 1
+
+_SIGMOID = (1 / (1 + np.exp(-np.arange(256).astype(np.int8) / STEPS_PER_LOGIT))).astype(F)
+
+
+@inline
+def _gather(rows: Any, nodes: Any, matrix: int, first: int, columns: int) -> Any:
+    """Some columns of the nodes' rows, padded with zeros to whole tiles and cache lines."""
+    out = np.zeros((-(-len(nodes) // TILE) * TILE, -(-columns // LINE) * LINE), F)
+    for node in nodes:
+        for c in range(first, first + columns, LINE):
+            prefetch(rows, (np.int64(node) * 2 + matrix) * rows.shape[2] + c)
+    for i in range(len(nodes)):
+        node = at(nodes[i])
+        for c in range(columns):
+            out[at(i), at(c)] = rows[node, at(matrix), at(first + c)]
+    return out
+
+
+@inline
+def _dot(a: Any, b: Any, row: int, sums: Any) -> Any:
+    """The product of two rows. A sum for each place in a cache line lets the loop vectorise."""
+    sums[:] = 0
+    for c in range(0, a.shape[1], LINE):
+        for lane in range(LINE):
+            sums[lane] += a[at(row), at(c + lane)] * b[at(row), at(c + lane)]
+    return sums.sum()
+
+
+@kernel
+def dots(
+    rows: np.ndarray, edges: np.ndarray, lengths: np.ndarray, negatives: np.ndarray, parts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """This slice's part of every slot's dot product, as int8 multiples of one scale a piece."""
+    out, scales = np.zeros(len(edges) * EDGE_SLOTS, np.int8), np.zeros(len(lengths), F)
+    end, sums = 0, np.zeros(LINE, F)
+    for piece in range(len(lengths)):
+        n, first, columns, matrix = wide(lengths[piece]), parts[piece, 0], parts[piece, 1], parts[piece, 2]
+        start, end = end, end + n
+        if not columns:
+            continue
+        u = _gather(rows, edges[start:end, 0], U, first, columns)
+        v = _gather(rows, edges[start:end, 1], matrix, first, columns)
+        noise, width = _gather(rows, negatives[piece], matrix, first, columns), u.shape[1]
+        noise_t, part = np.empty((width, NEGATIVES), F), np.zeros(len(u) * EDGE_SLOTS, F)
+        for k in range(0, NEGATIVES, LANES):
+            for c in range(0, width, LANES):
+                transpose8(noise_t, c * NEGATIVES + k, NEGATIVES, noise, k * width + c, width)
+        for i in range(0, n, TILE):
+            for k in range(0, NEGATIVES, 16):
+                product16(part, i * EDGE_SLOTS + k, EDGE_SLOTS, u, i * width, width, 1, noise_t, k, NEGATIVES, width)
+        for i in range(n):
+            part[i * EDGE_SLOTS + NEGATIVES] = _dot(u, v, i, sums)
+        bits, top = part.view(np.int32), np.int32(0)  # the largest magnitude, found on the bits, so that a NaN wins
+        for t in range(n * EDGE_SLOTS):
+            top = np.int32(max(top, np.int32(bits[at(t)] & 0x7FFFFFFF)))
+        scales[piece] = (np.int32(top).view(F) + F(1e-20)) / F(127)
+        inverse = F(1) / scales[piece]
+        for t in range(n * EDGE_SLOTS):
+            out[at(start * EDGE_SLOTS + t)] = np.int8(np.int32(np.rint(part[at(t)] * inverse)))
+    return out, scales
+
+
+@inline
+def _adagrad(rows: Any, history: Any, nodes: Any, matrix: int, part: Any, steps: Any, rate: Any, gain: Any) -> None:
+    first, columns, width = part[0], part[1], steps.shape[1]
+    for i in range(len(nodes)):
+        node = at(nodes[i])
+        total = history[node, matrix] + squared_length(steps, i * width, width) * gain
+        history[node, matrix], factor = total, rate / np.sqrt(total)
+        for c in range(columns):
+            rows[node, at(matrix), at(first + c)] += factor * steps[at(i), at(c)]
+
+
+@kernel
+def adjust(
+    rows: np.ndarray,
+    history: np.ndarray,
+    edges: np.ndarray,
+    lengths: np.ndarray,
+    negatives: np.ndarray,
+    parts: np.ndarray,
+    logits: np.ndarray,
+    gain: np.float32,
+    rate: np.float32,
+    decay: np.float32,
+) -> None:
+    """One row-wise Adagrad step for each source, target and negative, a piece at a time.
+
+    The target has the error 1 - sigmoid, and each negative -sigmoid / NEGATIVES. A row's gradient is the sum
+    of error * the other row, less decay * itself for a source or a target. The step is as in `skipgram.adjust`.
+    """
+    end = 0
+    for piece in range(len(lengths)):
+        n, first, columns, matrix = wide(lengths[piece]), parts[piece, 0], parts[piece, 1], parts[piece, 2]
+        start, end = end, end + n
+        if not columns:
+            continue
+        sources, targets = edges[start:end, 0], edges[start:end, 1]
+        u, v = _gather(rows, sources, U, first, columns), _gather(rows, targets, matrix, first, columns)
+        noise, width = _gather(rows, negatives[piece], matrix, first, columns), u.shape[1]
+        errors = np.zeros((len(u), NEGATIVES), F)
+        for i in range(n):
+            for k in range(NEGATIVES):
+                errors[at(i), at(k)] = _SIGMOID[logits[at((start + i) * EDGE_SLOTS + k)]] * F(-1 / NEGATIVES)
+        step_u, step_v, step_noise = np.empty_like(u), np.zeros_like(v), np.empty_like(noise)
+        for c in range(0, width, 16):
+            for i in range(0, n, TILE):
+                own = i * NEGATIVES
+                product16(step_u, i * width + c, width, errors, own, NEGATIVES, 1, noise, c, width, NEGATIVES)
+            for k in range(0, NEGATIVES, TILE):
+                product16(step_noise, k * width + c, width, errors, k, 1, NEGATIVES, u, c, width, n)
+        for i in range(n):
+            error, row = F(1) - _SIGMOID[logits[at((start + i) * EDGE_SLOTS + NEGATIVES)]], i * width
+            add_row(step_u, row, error, v, row, width)
+            add_row(step_u, row, -decay, u, row, width)
+            add_row(step_v, row, error, u, row, width)
+            add_row(step_v, row, -decay, v, row, width)
+        _adagrad(rows, history, sources, U, parts[piece], step_u, rate, gain)
+        _adagrad(rows, history, targets, matrix, parts[piece], step_v, rate, gain)
+        _adagrad(rows, history, negatives[piece], matrix, parts[piece], step_noise, rate, gain)
