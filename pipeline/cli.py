@@ -3,7 +3,7 @@
 import click
 
 from psembed.pipeline import console
-from psembed.pipeline.commands import runs, tier
+from psembed.pipeline.commands import runs, search, tier
 
 
 @click.group(
@@ -14,6 +14,8 @@ from psembed.pipeline.commands import runs, tier
         runs.train,
         runs.export,
         runs.similar,
+        search.lookalike,
+        search.recommend,
         tier.coordinator,
         tier.server,
         tier.status,

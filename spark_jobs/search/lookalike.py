@@ -1,0 +1,68 @@
+"""The nodes most like a seed set.
+
+A node's score is its mean similarity to the seeds, less its mean similarity to all the nodes of their type. That is
+one dot product with the difference of two means, so two passes give the exact ranking and no index is needed.
+"""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from psembed.psserver.errors import require
+from psembed.spark_jobs.run_vectors import RunVectors
+from psembed.spark_jobs.tasks import Batches, run_on_partitions
+
+log = logging.getLogger(__name__)
+
+
+def lookalikes(vectors: RunVectors, seeds: DataFrame, of: str | None, among: str | None, top: int) -> DataFrame:
+    """`id`, `type` if there is one, and `score`, best first. `seeds` has each id once, as the text `seed`."""
+    cosine = vectors.metric == "cosine"
+
+    def marked(nodes: DataFrame) -> DataFrame:
+        joined = nodes.join(seeds, F.col("id").cast("string") == F.col("seed"), "left")
+        is_seed = F.col("seed").isNotNull() & F.col("type").eqNullSafe(F.lit(of))
+        return joined.select("id", "type", vectors.whole.alias("vector"), is_seed.alias("is_seed"))
+
+    of = of if of is not None or not vectors.typed else vectors.type_of(seeds, "seed", "the seeds", "--type")
+    parts = run_on_partitions(marked(vectors.nodes(of)).select("vector", "is_seed"), lambda rows: _sums(rows, cosine))
+    of_seeds, of_all = np.sum([part for part in parts if part is not None], axis=0)
+    _account(vectors, seeds, of, int(of_seeds[-1]))
+    direction = (of_seeds[:-1] / of_seeds[-1] - of_all[:-1] / of_all[-1]).astype(np.float32)
+
+    def score(batches: Batches) -> Batches:
+        for batch in batches:
+            yield batch.select(["id", "type"]).append_column("score", pa.array(_matrix(batch, cosine) @ direction))
+
+    candidates = marked(vectors.present(among or of)).where("not is_seed")
+    scored = candidates.mapInArrow(score, candidates.select("id", "type", F.lit(0).cast("float").alias("score")).schema)
+    best = scored.orderBy(F.desc("score"), "id").limit(top)
+    return best if vectors.typed else best.drop("type")
+
+
+def _matrix(batch: pa.RecordBatch, cosine: bool) -> np.ndarray:
+    matrix = batch["vector"].flatten().to_numpy().reshape(len(batch), -1)
+    return matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-30) if cosine else matrix
+
+
+def _sums(batches: Batches, cosine: bool) -> np.ndarray | None:
+    """The sum of the seeds' vectors and that of all, each followed by its count."""
+    total = None
+    for batch in batches:
+        shares = np.stack([batch["is_seed"].to_numpy(zero_copy_only=False), np.ones(len(batch))])
+        sums = np.column_stack([shares @ _matrix(batch, cosine), shares.sum(axis=1)])
+        total = sums if total is None else total + sums
+    return total
+
+
+def _account(vectors: RunVectors, seeds: DataFrame, node_type: str | None, known: int) -> None:
+    given, note = seeds.count(), ""
+    if known < given:
+        ids = vectors.nodes(node_type).select(F.col("id").cast("string").alias("seed"))
+        shown = ", ".join(repr(row[0][:60]) for row in seeds.join(ids, "seed", "left_anti").take(3))
+        require(known, f"{vectors.name} knows none of the {given:,} seeds (such as {shown}); give one id a line")
+        note = f", and {given - known:,} unknown ones left out (such as {shown})"
+    log.info("seeds: %s used%s", f"{known:,}", note)

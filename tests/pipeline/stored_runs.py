@@ -1,0 +1,26 @@
+"""Runs with chosen vectors, written out as docs/runs.md describes them."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def store_run(out, columns, *, name="night", absent=None, **manifest):
+    """`columns` has `id`, perhaps `type`, and matrices."""
+    keys = {key: columns[key] for key in ("id", "type") if key in columns}
+    matrices = {key: list(np.asarray(matrix, np.float32)) for key, matrix in columns.items() if key not in keys}
+    tables = {"embeddings": keys | matrices} | ({} if absent is None else {"state": keys | {"absent": absent}})
+    for folder, table in tables.items():
+        (out / "runs" / name / folder).mkdir(parents=True)
+        pq.write_table(pa.table(table), out / "runs" / name / folder / "part-0.parquet")
+    facts = {"nodes": len(keys["id"]), "dim": len(matrices["vector"][0]), "typed": "type" in keys}
+    usual = {"format": 1, "space": "first", "metric": "cosine", "vectors": {"vector": "node"}, "config": {}}
+    (out / "runs" / name / "manifest.json").write_text(json.dumps(usual | facts | manifest))
+    (out / "LATEST").write_text(f"{name}\n")
+    return out
+
+
+def unit(matrix):
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
