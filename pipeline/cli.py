@@ -3,7 +3,7 @@
 import click
 
 from psembed.pipeline import console
-from psembed.pipeline.commands import runs, search, tier
+from psembed.pipeline.commands import evaluation, runs, search, tier
 
 
 @click.group(
@@ -16,6 +16,8 @@ from psembed.pipeline.commands import runs, search, tier
         runs.similar,
         search.lookalike,
         search.recommend,
+        evaluation.evaluate,
+        evaluation.split,
         tier.coordinator,
         tier.server,
         tier.status,

@@ -1,0 +1,1 @@
+"""Scoring a published run. Spark draws a bounded sample, and the driver scores it."""

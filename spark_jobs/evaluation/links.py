@@ -1,0 +1,117 @@
+"""A sample of the test edges that a run did not train on, and non-edges for each."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from psembed.psserver.errors import require
+from psembed.spark_jobs.evaluation import non_edges
+from psembed.spark_jobs.evaluation.nodes import Embeddings, matrix
+from psembed.spark_jobs.evaluation.split import hashed_ends, ordered
+
+MIN_EDGES = 10
+_DRAWS = 2**52
+
+
+@dataclass(frozen=True)
+class Links:
+    """An edge is two rows of `sources`, `targets` and `degrees`."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    degrees: np.ndarray  # [node, end]: its training edges as a source, and as a destination
+    contests: dict[str, tuple[np.ndarray, np.ndarray]]  # for each kind of non-edge: edges, and as many non-edges
+    counts: dict[str, int]  # of distinct test edges
+
+
+def link_sample(embeddings: Embeddings, training: DataFrame, test: DataFrame, directed: bool, seed: int) -> Links:
+    """`training` and `test` have `src` and `dst`, and in a typed run their types."""
+    with ExitStack() as cached:
+        pairs = _pairs(training, test, embeddings.typed, directed).persist()
+        cached.callback(pairs.unpersist)
+        nodes = _nodes(embeddings, pairs, directed).persist()
+        cached.callback(nodes.unpersist)
+        ends, counts = _test_edges(pairs, nodes, embeddings.sample_size, seed)
+        pool = _pool(embeddings, nodes, ends, seed)
+        hashes, types = pool["node"].to_numpy(), np.unique(pool["type"].to_numpy(), return_inverse=True)[1]
+        edges, degrees = np.searchsorted(hashes, ends), np.c_[pool["outward"].to_numpy(), pool["inward"].to_numpy()]
+        random = np.random.default_rng(seed)
+        tries = {
+            "uniform": non_edges.uniform(edges, types, pool["drawn"].to_numpy(), random),
+            "degree_matched": non_edges.matched(edges, types, degrees, random),
+        }
+        taken = _are_edges(pairs, hashes[np.stack(list(tries.values()))], directed)
+    contests = {}
+    for (kind, tried), edge in zip(tries.items(), taken, strict=True):
+        opposed, rivals = non_edges.first_free(tried, ~edge, directed)
+        contests[kind] = edges[opposed], rivals
+    source, target = embeddings.ends()
+    sources = matrix(pool[source])
+    return Links(sources, sources if source == target else matrix(pool[target]), degrees, contests, counts)
+
+
+def _pairs(training: DataFrame, test: DataFrame, typed: bool, directed: bool) -> DataFrame:
+    """A row for each distinct edge of either table: its ends in order, `src` and `dst` as given, and `trained`."""
+    src, dst = hashed_ends(typed)
+    given = sql.struct(src.alias("src"), dst.alias("dst")).alias("given")
+    first, second = (
+        rows.select(*ordered(src, dst, directed), given, sql.lit(rows is training).alias("trained"))
+        for rows in (training, test)
+    )
+    grouped = first.union(second).where("first != second").groupBy("first", "second")
+    tested = sql.bool_or(~sql.col("trained")).alias("tested")
+    merged = grouped.agg(sql.min("given").alias("given"), sql.bool_or("trained").alias("trained"), tested)
+    return merged.select("first", "second", "given.*", "trained", "tested")
+
+
+def _nodes(embeddings: Embeddings, pairs: DataFrame, directed: bool) -> DataFrame:
+    """The nodes that have a vector and a training edge: `node`, `type`, `outward` and `inward`."""
+    ends = pairs.where("trained").select(sql.posexplode(sql.array("src", "dst")).alias("end", "node"))
+    outward, inward = (sql.count_if(sql.col("end") == end) if directed else sql.count("*") for end in (0, 1))
+    degrees = ends.groupBy("node").agg(outward.alias("outward"), inward.alias("inward"))
+    return embeddings.hashed().select("node", "type").join(degrees, "node")
+
+
+def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tuple[np.ndarray, dict[str, int]]:
+    """The hashes of the sampled edges' ends, and what became of all test edges."""
+    edges = pairs.where("tested")
+    for end in ("src", "dst"):
+        edges = edges.join(nodes.select(sql.col("node").alias(f"{end}_node")), sql.expr(f"{end} = {end}_node"), "left")
+    usable = sql.expr("not trained and src_node is not null and dst_node is not null")
+    total, trained, left = edges.agg(sql.count("*"), sql.count_if("trained"), sql.count_if(usable)).collect()[0]
+    require(
+        left >= MIN_EDGES,
+        f"{left} of the {total:,} test edges can be used, and {MIN_EDGES} are needed: the run trained on {trained:,}, "
+        f"and {total - trained - left:,} have a node that it lacks; `psembed split` holds edges out before training",
+    )
+    order = sql.xxhash64(sql.lit(seed), "first", "second", sql.lit("sample"))
+    sample = edges.where(usable).orderBy(order).limit(limit).select("src", "dst").toArrow()
+    counts = {"test_edges": total, "trained_on": trained, "unknown_node": total - trained - left}
+    return np.c_[sample["src"].to_numpy(), sample["dst"].to_numpy()], counts | {"sampled": len(sample)}
+
+
+def _pool(embeddings: Embeddings, nodes: DataFrame, ends: np.ndarray, seed: int) -> pa.Table:
+    """The nodes in `ends`, and a uniform sample of each type, which is marked `drawn`. In the order of `node`."""
+    draw = sql.pmod(sql.xxhash64(sql.lit(seed), "node"), _DRAWS)
+    sizes = nodes.groupBy("type").agg(sql.count("*").alias("size"), sql.min(draw).alias("lowest"))
+    quota = embeddings.sample_size / sizes.count()
+    wanted = nodes.sparkSession.createDataFrame(pa.table({"node": np.unique(ends)})).withColumn("end", sql.lit(True))
+    drawn = draw <= sql.greatest("lowest", _DRAWS * quota / sql.col("size"))
+    marked = nodes.join(sql.broadcast(sizes), "type").join(sql.broadcast(wanted), "node", "left")
+    chosen = marked.withColumn("drawn", drawn).where("drawn or end")
+    vectors = embeddings.hashed().select("node", *set(embeddings.ends()))
+    return vectors.join(sql.broadcast(chosen), "node").toArrow().sort_by("node")
+
+
+def _are_edges(pairs: DataFrame, tried: np.ndarray, directed: bool) -> np.ndarray:
+    """For each pair of hashes in the last axis, whether it is a training edge or a test edge."""
+    flat = tried.reshape(-1, 2)
+    asked = pairs.sparkSession.createDataFrame(pa.table({"at": np.arange(len(flat)), "a": flat[:, 0], "b": flat[:, 1]}))
+    found = asked.select("at", *ordered(asked["a"], asked["b"], directed)).join(pairs, ["first", "second"], "semi")
+    taken = np.zeros(len(flat), bool)
+    taken[found.select("at").toArrow()["at"].to_numpy()] = True
+    return taken.reshape(tried.shape[:-1])

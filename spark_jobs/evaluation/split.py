@@ -1,0 +1,35 @@
+"""Dividing an edge table into edges to train on and edges to test with."""
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+
+from psembed.spark_jobs.ingest.numbering import key_hash, node_key
+from psembed.spark_jobs.sources.edges import EdgeTable
+
+_DRAWS = 2**62
+
+
+def hashed_ends(typed: bool) -> tuple[Column, Column]:
+    src, dst = (key_hash(node_key(end, f"{end}_type" if typed else None), typed) for end in ("src", "dst"))
+    return src, dst
+
+
+def ordered(src: Column, dst: Column, directed: bool) -> list[Column]:
+    """`first` and `second`, which are the same for all rows that are one edge."""
+    first, second = (src, dst) if directed else (sql.least(src, dst), sql.greatest(src, dst))
+    return [first.alias("first"), second.alias("second")]
+
+
+def mark_test_rows(table: EdgeTable, share: float, directed: bool, seed: int) -> DataFrame:
+    """The rows, with `test`. A pair's rows stay together, and every node keeps an edge to train on.
+
+    Each pair draws a number, and those below `share` are test edges, except for any node's highest.
+    """
+    src, dst = hashed_ends(table.typed)
+    draw = sql.pmod(sql.xxhash64(sql.lit(seed), *ordered(src, dst, directed)), _DRAWS)
+    rows, low = table.rows.withColumn("draw", draw), sql.col("draw") < int(share * _DRAWS)
+    ends = rows.where((src != dst) & (sql.col("weight") > 0)).select(sql.explode(sql.array(src, dst)), "draw")
+    kept = ends.groupBy("col").agg(sql.max("draw").alias("draw")).where(low).select("draw").distinct()
+    marked = rows.join(kept.withColumn("kept", sql.lit(True)), "draw", "left")
+    columns = [column for column in table.rows.columns if table.weighted or column != "weight"]
+    return marked.select(*columns, (low & (src != dst) & sql.col("kept").isNull()).alias("test"))

@@ -1,0 +1,43 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources.labels import read_labels
+
+PAIRS = [("007", "a b"), ("007", "c"), ("7", "NA")]
+
+
+def pairs(spark, path):
+    return sorted(map(tuple, read_labels(spark, str(path), "UTF-8").collect()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["007\ta b\n007\tc\n7\tNA\n", '\ufeffLabel;Note;Node ID\r\n"a b";;007\r\nc;x;007\r\n\r\nNA;;7\r\n;;8\r\n'],
+    ids=["no header", "from a spreadsheet"],
+)
+def test_text(spark, tmp_path, text):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    assert pairs(spark, tmp_path / "labels.txt") == PAIRS
+
+
+def test_lists_of_labels(spark, tmp_path):
+    table = pa.table({"id": ["007", "7", "8"], "labels": [["a b", "c"], ["NA"], None]})
+    pq.write_table(table, tmp_path / "labels.parquet")
+    assert pairs(spark, tmp_path / "labels.parquet") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("alice,red\nbob,blue\n", "cannot tell whether the first line"),
+        ("Export 2024,\nnode,label\n1,red\n", "below other text"),
+        ("id,red,blue\n1,0,1\n", "need columns named node and label"),
+        ("node,label\n1,red\n2,red,blue\n3,red\n", "1 row has too few or too many fields"),
+    ],
+)
+def test_refusals(spark, tmp_path, text, message):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        pairs(spark, tmp_path / "labels.csv")
