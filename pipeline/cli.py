@@ -3,12 +3,13 @@
 import click
 
 from psembed.pipeline import console
-from psembed.pipeline.commands import evaluation, runs, search, tier
+from psembed.pipeline.commands import evaluation, runs, search, tier, upkeep
 
 
 @click.group(
     commands=[
         runs.run,
+        runs.refresh,
         runs.plan,
         runs.walk,
         runs.train,
@@ -18,6 +19,10 @@ from psembed.pipeline.commands import evaluation, runs, search, tier
         search.recommend,
         evaluation.evaluate,
         evaluation.split,
+        upkeep.runs,
+        upkeep.rollback,
+        upkeep.prune,
+        upkeep.erase,
         tier.coordinator,
         tier.server,
         tier.status,

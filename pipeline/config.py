@@ -2,11 +2,12 @@
 
 import difflib
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from psembed.psserver.errors import InputError, require
 from psembed.psserver.specs import MAX_DIM, MAX_REPLICAS, MAX_WINDOW
@@ -47,12 +48,35 @@ class AlgorithmSettings(BaseModel):
     algorithm: Literal["node2vec", "mf"] = Field(
         "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
     )
+    smooth: float = Field(
+        1.0, ge=0, le=100, description="Add this many times the mean of its neighbours' vectors to each node's."
+    )
     epochs: int = Field(20, ge=1, le=100_000, description="mf: passes over the ratings.")
     staleness: Annotated[int, Field(ge=0, lt=2**31)] | Literal["unbounded"] = Field(
         3, description="mf: clocks by which a worker may lead the slowest, or unbounded."
     )
     regularisation: float = Field(1.0, ge=0, le=1e6, description="mf: multiplies the penalty on the factors.")
     holdout: float = Field(0.05, ge=0, le=0.5, description="mf: share of the ratings kept from training, for the RMSE.")
+
+
+class RefreshSettings(BaseModel):
+    cold: bool = Field(False, description="Train from nothing, then rotate the vectors onto the live run's space.")
+    retain: int = Field(7, ge=0, lt=2**31, description="Refreshes for which a node with no edge left keeps its vector.")
+    keep: int | None = Field(None, ge=1, description="Afterwards, prune to this many runs (default: keep all).")
+    data_time: str | None = Field(
+        None, description="Date, time or Unix epoch that the data is as of (default: its newest edge's, or now)."
+    )
+    force: bool = Field(False, description="Publish even if a gate fails.")
+    gate_holdout: float = Field(0.01, ge=0, le=0.5, description="Share of the edges kept from training, for the AUC.")
+    max_shrink: float = Field(0.2, ge=0, le=1, description="Gate: share of the nodes, edges or rows that may vanish.")
+    max_drift: float = Field(0.2, ge=0, le=1, description="Gate: how far old nodes' mean cosine may fall below 1.")
+    min_auc: float = Field(0.55, ge=0, le=1, description="Gate: least AUC on the held-out edges.")
+    max_auc_drop: float = Field(0.02, ge=0, le=1, description="Gate: how far that may be below the previous vectors'.")
+
+    @field_validator("data_time", mode="before")
+    @classmethod
+    def _date_as_text(cls, value: object) -> object:
+        return value.isoformat() if isinstance(value, date) else value
 
 
 class AccessSettings(BaseModel):
@@ -81,12 +105,14 @@ class JobSettings(AccessSettings):
 
 
 _ONLY_FOR = {
-    "node2vec": [*WalkSettings.model_fields, "window", "slices", "repeats"],
+    "node2vec": [*WalkSettings.model_fields, "window", "slices", "repeats", "smooth"],
     "mf": ["epochs", "staleness", "regularisation", "holdout"],
 }
 
 
-class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, GraphSettings, SourceSettings):
+class Settings(
+    RefreshSettings, JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, GraphSettings, SourceSettings
+):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="after")
@@ -114,7 +140,7 @@ class Settings(JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, Grap
     def of_result(self) -> dict[str, Any]:
         """The settings that decide what is computed, as opposed to where and how fast."""
         how = {*JobSettings.model_fields, "slices", "run_id", "checkpoint_seconds", "sync_seconds"} - {"seed"}
-        return self.model_dump(mode="json", exclude=how)
+        return self.model_dump(mode="json", exclude=how | set(RefreshSettings.model_fields))
 
 
 def flag(name: str) -> str:

@@ -21,6 +21,8 @@ from psembed.psserver.serving import Endpoint
 from psembed.psserver.transport import address_of
 from psembed.psserver.wire.tier_pb2 import TierMap
 from psembed.spark_jobs.executors import ExecutorServers, check_reach, check_release
+from psembed.spark_jobs.refresh.warm import Previous
+from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.tasks import TierLink, runs_locally, slots
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,9 @@ class Context:
         self.tier = Tier(link.address, settings.timeout, link.access)  # the driver's own; its traffic is not counted
         self.stage = Stages(spark, lambda: link.traffic, terminal)
         self.reloads = 0
+        # A refresh sets these: what to do to the edges before an algorithm sees them, and the state to start from.
+        self.sift: Callable[[EdgeTable], EdgeTable] = lambda table: table
+        self.previous: Previous | None = None
 
     def workers(self) -> int:
         """The tasks to run at once: as many as asked for, if Spark has the slots and the servers the threads now."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 A = TypeVar("A", bound=Algorithm)
 Edges = Sequence[str] | DataFrame
+Keep = Callable[[Model, int], None]  # takes a model and its number of nodes
 
 
 class Trained(NamedTuple):
@@ -56,7 +58,8 @@ def walk(context: Context, edges: Edges, out: Place) -> None:
     require(not out.names(), f"{out} exists; name a new folder")
     out.make_folder()
     check_shared(context.spark, out)
-    out.remove()
+    with suppress(OSError):
+        out.remove()
     require(not out.exists(), f"{out} is a link or a mount point; name a new folder inside it")
     with context.stage("ingest"):
         algorithm, _ = _ingest(context.spark, edges, settings, Node2Vec, log.info)
@@ -80,15 +83,18 @@ def walk(context: Context, edges: Edges, out: Place) -> None:
     log.info("wrote %s", out)
 
 
-def embed_edges(context: Context, edges: Edges, run: Run, keep: Callable[[Model], None]) -> Trained:
+def embed_edges(context: Context, edges: Edges, run: Run, keep: Keep) -> Trained:
     """Train on an edge table, and hand the model to `keep` while the tier still holds it."""
-    settings = context.settings
+
+    def prepare(table: EdgeTable, settings: Settings) -> Algorithm:
+        return ALGORITHMS[settings.algorithm](context.sift(table), settings)
+
     with context.stage("ingest"):
-        algorithm, data_time = _ingest(context.spark, edges, settings, ALGORITHMS[settings.algorithm], log.info)
+        algorithm, data_time = _ingest(context.spark, edges, context.settings, prepare, log.info)
     return Trained(*_train(context, algorithm, run, keep), data_time)
 
 
-def embed_walks(context: Context, inputs: Sequence[str], run: Run, keep: Callable[[Model], None]) -> Trained:
+def embed_walks(context: Context, inputs: Sequence[str], run: Run, keep: Keep) -> Trained:
     with context.stage("ingest"):
         algorithm = SkipGram(read_walks(context.spark, inputs), ", ".join(inputs), context.settings)
         for line in describe_input(algorithm.facts):
@@ -123,19 +129,17 @@ def _check(needs: Needs, room: Room, settings: Settings, say: Callable[[str], No
     return needs
 
 
-def _train(
-    context: Context, algorithm: Algorithm, run: Run, keep: Callable[[Model], None]
-) -> tuple[Model, dict[str, Any]]:
+def _train(context: Context, algorithm: Algorithm, run: Run, keep: Keep) -> tuple[Model, dict[str, Any]]:
     settings = context.settings
 
     def attempt(job: Job) -> Model:
         model = algorithm.train(context, job, needs, checkpoints)
         with context.stage("export"):
-            keep(model)
+            keep(model, algorithm.facts["nodes"])
         return model
 
     try:
-        identity = {"input": algorithm.fingerprint, **settings.of_result()}
+        identity = {"input": algorithm.fingerprint, "warm": bool(context.previous), **settings.of_result()}
         checkpoints = Checkpoints(context.spark, run.checkpoints, settings.checkpoint_seconds, identity)
         room = context.room()
         needs = _check(algorithm.needs(room.servers, context.workers()), room, settings, log.info)

@@ -32,7 +32,7 @@ class Vectors:
             found = sum(pq.read_metadata(file).num_rows for file in self._files)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{run.folder} has a damaged file: {error}") from None
-        require(found == manifest["nodes"], f"{run.folder} has {found:,} of its {manifest['nodes']:,} vectors")
+        require(found >= manifest["nodes"], f"{run.folder} has {found:,} of its {manifest['nodes']:,} vectors")
 
     def blocks(self, node_type: str | None = None) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""

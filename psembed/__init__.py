@@ -6,16 +6,26 @@ The names in `__all__` are the public API; docs/reference.md lists them. Everyth
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from psembed.psserver.errors import DivergedError, InputError, PsembedError, TierError
+from psembed.psserver.errors import BusyError, DivergedError, GateError, InputError, PsembedError, TierError
 
 if TYPE_CHECKING:
-    from psembed.pipeline.api import embed
+    from psembed.pipeline.api import embed, refresh
     from psembed.psserver.client.tables import Tables
 
-__all__ = ["DivergedError", "InputError", "PsembedError", "Tables", "TierError", "embed"]
+__all__ = [
+    "BusyError",
+    "DivergedError",
+    "GateError",
+    "InputError",
+    "PsembedError",
+    "Tables",
+    "TierError",
+    "embed",
+    "refresh",
+]
 
 # Imported on first use, so that a server never loads Spark.
-_LAZY = {"Tables": "psembed.psserver.client.tables", "embed": "psembed.pipeline.api"}
+_LAZY = {"Tables": "psembed.psserver.client.tables", "embed": "psembed.pipeline.api", "refresh": "psembed.pipeline.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,18 @@ class TierError(PsembedError):
     exit_code = 4
 
 
+class BusyError(PsembedError):
+    """Another process is at work on the same output, or has changed it meanwhile; trying again may succeed."""
+
+    exit_code = 4
+
+
+class GateError(PsembedError):
+    """A run failed a check before publishing, and the live run is as it was."""
+
+    exit_code = 5
+
+
 class PartitionLostError(TierError):
     """Every copy of a partition is gone, so its store must be loaded again."""
 

@@ -9,77 +9,73 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import StructType
 
 from psembed.psserver.arrays import blocks
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.client.product import neighbour_means
 from psembed.psserver.client.slices import SlicesClient
 from psembed.spark_jobs.ingest.numbering import Nodes
 from psembed.spark_jobs.tasks import Batches, TierLink, partitions_for, run_on_partitions
 from psembed.spark_jobs.training.loss import diverged
+from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, vector_column
 
 # U and V are little-endian float32 in one value each, which Parquet writes several times faster than a list.
-_STATE = "u binary, v binary, history_u float, history_v float"
+STATE_FIELDS = "u binary, v binary, history_u float, history_v float"
+STATE_COLUMNS = [field.split()[0] for field in STATE_FIELDS.split(",")]
+
+# From rows' values, their histories, and their neighbours' mean of U + V if there is a graph.
+Make = Callable[[np.ndarray, np.ndarray, np.ndarray | None], list[pa.Array]]
 
 
-def vector_column(matrix: np.ndarray) -> pa.Array:
-    """A float32 matrix as Spark's array<float>, a row a value."""
-    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
-    return pa.ListArray.from_arrays(offsets, matrix.ravel())
+def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None = None, smooth: float = 0) -> DataFrame:
+    """`id`, `type` if there is one, and `vector`: U + V, plus `smooth` times its neighbours' mean in `graph`."""
 
+    def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
+        return [vector_column(values.sum(axis=1) + (0 if near is None else smooth * near))]
 
-def binary_column(matrix: np.ndarray) -> pa.Array:
-    """A float32 matrix as Spark's binary, a row a value."""
-    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1] * 4
-    return pa.Array.from_buffers(
-        pa.binary(), len(matrix), [None, pa.py_buffer(offsets), pa.py_buffer(matrix.tobytes())]
-    )
-
-
-def binary_matrix(column: pa.Array) -> np.ndarray:
-    """The inverse of `binary_column`."""
-    return np.frombuffer(b"".join(column.to_pylist()), np.float32).reshape(len(column), -1)
-
-
-def embeddings(nodes: Nodes, link: TierLink, store: str) -> DataFrame:
-    """`id`, `type` if there is one, and `vector`, which is U + V."""
     keys = nodes.table.select(*nodes.key_columns, "index")
-    return _pull(keys, link, store, "vector array<float>", lambda values, _: [vector_column(values.sum(axis=1))]).drop(
-        "index"
-    )
+    return _pull(keys, link, store, "vector array<float>", make, graph if smooth else None).drop("index")
 
 
-def state(nodes: Nodes, link: TierLink, store: str) -> DataFrame:
+def state(nodes: Nodes, link: TierLink, store: str, graph: str | None = None) -> DataFrame:
     """All that training needs to go on from here, by the user's ids."""
     keys = nodes.table.select(*nodes.key_columns, "fingerprint", "index")
-    return _pull(keys, link, store, _STATE, _state_columns).drop("index")
+    return _pull(keys, link, store, STATE_FIELDS + (", near binary" if graph else ""), state_columns, graph).drop(
+        "index"
+    )
 
 
 def pull_rows(link: TierLink, store: str, nodes: int) -> DataFrame:
     """The state by `index`."""
     spark = SparkSession.active()
     indexes = spark.range(0, nodes, 1, partitions_for(spark, nodes)).select(sql.col("id").cast("int").alias("index"))
-    return _pull(indexes, link, store, _STATE, _state_columns)
+    return _pull(indexes, link, store, STATE_FIELDS, state_columns)
 
 
-def push_rows(rows: DataFrame, link: TierLink, store: str) -> None:
-    """Load what `pull_rows` gave into any number of slices."""
+def push_rows(
+    rows: DataFrame, link: TierLink, store: str, adjust: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> int:
+    """Load what `pull_rows` gave into any number of slices, with the histories adjusted, and count the rows."""
 
-    def push(batches: Batches) -> None:
+    def push(batches: Batches) -> int:
+        count = 0
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             for batch in batches:
                 values = np.stack([binary_matrix(batch[name]) for name in ("u", "v")], axis=1)
                 history = np.stack([batch[name].to_numpy() for name in ("history_u", "history_v")], axis=1)
-                slices.write(batch["index"].to_numpy(), values, history)
+                slices.write(batch["index"].to_numpy(), values, adjust(history))
+                count += len(batch)
+        return count
 
-    run_on_partitions(rows, push)
-
-
-def _state_columns(values: np.ndarray, history: np.ndarray) -> list[pa.Array]:
-    return [binary_column(values[:, 0]), binary_column(values[:, 1]), pa.array(history[:, 0]), pa.array(history[:, 1])]
+    return sum(run_on_partitions(rows, push))
 
 
-def _pull(
-    keys: DataFrame, link: TierLink, store: str, added: str, make: Callable[[np.ndarray, np.ndarray], list[pa.Array]]
-) -> DataFrame:
-    """`keys`, with the columns `added` that `make` builds from the values and histories of the rows at `index`."""
+def state_columns(values: np.ndarray, history: np.ndarray, near: np.ndarray | None = None) -> list[pa.Array]:
+    rows = [binary_column(values[:, 0]), binary_column(values[:, 1]), pa.array(history[:, 0]), pa.array(history[:, 1])]
+    return rows + ([] if near is None else [binary_column(near.astype(np.float16))])
+
+
+def _pull(keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None) -> DataFrame:
+    """`keys`, with the columns `added` that `make` builds from the rows at `index`."""
     fields = StructType.fromDDL(added)
     assert isinstance(fields, StructType)
     schema = StructType([*keys.schema, *fields])
@@ -87,11 +83,12 @@ def _pull(
     def pull(batches: Batches) -> Batches:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
-            for batch in batches:
-                for block in blocks(len(batch), 2 * slices.dim):
-                    values, history = slices.read(batch[block]["index"].to_numpy())
-                    if not (np.isfinite(values).all() and np.isfinite(history).all()):
-                        raise diverged("some vectors are not finite")
-                    yield pa.RecordBatch.from_arrays([*batch[block].columns, *make(values, history)], schema.names)
+            for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
+                nodes = batch["index"].to_numpy()
+                values, history = slices.read(nodes)
+                if not (np.isfinite(values).all() and np.isfinite(history).all()):
+                    raise diverged("some vectors are not finite")
+                near = neighbour_means(GraphClient(tier, graph), slices, nodes) if graph else None
+                yield pa.RecordBatch.from_arrays([*batch.columns, *make(values, history, near)], schema.names)
 
     return keys.mapInArrow(pull, schema)

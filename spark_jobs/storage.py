@@ -1,12 +1,11 @@
 """Files and folders that psembed writes, on this machine or on any file system that Hadoop knows."""
 
-import fcntl
 import re
 import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -49,12 +48,15 @@ class Place(ABC):
 
     @abstractmethod
     def remove(self) -> None:
-        """Remove a folder with all in it, if it is there."""
+        """Remove a file, or a folder with all in it, if it is there."""
 
-    @contextmanager
-    def locked(self) -> Iterator[bool]:
-        """Whether this process has the folder to itself for the block. Only a local file system can say no."""
-        yield True
+    @abstractmethod
+    def create(self, text: str) -> bool:
+        """Write a small file, unless there is one."""
+
+    @abstractmethod
+    def move_over(self, target: Self) -> None:
+        """Put this file in the place of another, so that a reader finds the one or the other, whole."""
 
 
 @dataclass(frozen=True)
@@ -101,17 +103,20 @@ class LocalPlace(Place):
             raise InputError(f"cannot write to {self}: {error.strerror}") from None
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        if self.path.is_dir():
+            shutil.rmtree(self.path)
+        else:
+            self.path.unlink(missing_ok=True)
 
-    @contextmanager
-    def locked(self) -> Iterator[bool]:
-        with (self.path / "lock").open("w") as lock:  # the kernel frees it however this process ends
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
-            else:
-                yield True
+    def create(self, text: str) -> bool:
+        with suppress(FileExistsError), self.path.open("x", encoding="utf-8") as file:
+            file.write(text)
+            return True
+        return False
+
+    def move_over(self, target: Self) -> None:
+        target.path.with_name(f".{target.path.name}.crc").unlink(missing_ok=True)  # Hadoop's checksum of the old one
+        self.path.replace(target.path)
 
 
 @dataclass(frozen=True)
@@ -141,18 +146,38 @@ class HadoopPlace(Place):
             return bytes(stream.readAllBytes())
 
     def replace(self, text: str) -> None:
-        scheme = self._path.toUri().getScheme()
-        direct = scheme in _OBJECT_STORES or not _config(self._spark).get(f"fs.AbstractFileSystem.{scheme}.impl")
-        draft = self._path if direct else self._path.getParent().suffix(f"/.{uuid.uuid4().hex}")
+        draft = self._path.getParent().suffix(f"/.{uuid.uuid4().hex}") if self._renames else self._path
         with closing(self._files.create(draft, True)) as stream:
             stream.write(text.encode())
-        if not direct:  # FileSystem.rename refuses to overwrite
-            hadoop = self._spark._jvm.org.apache.hadoop.fs
+        if self._renames:
+            type(self)(self._spark, self._files, draft).move_over(self)
+
+    def create(self, text: str) -> bool:
+        from py4j.protocol import Py4JJavaError
+
+        try:
+            with closing(self._files.create(self._path, False)) as stream:
+                stream.write(text.encode())
+        except Py4JJavaError as error:
+            if self.exists():
+                return False
+            raise InputError(f"cannot write to {self}: {error.java_exception.getMessage()}") from None
+        return True
+
+    def move_over(self, target: Self) -> None:
+        hadoop, config = self._spark._jvm.org.apache.hadoop.fs, _config(self._spark)
+        if self._renames:  # FileSystem.rename refuses to overwrite
             overwrite = self._spark.sparkContext._gateway.new_array(hadoop.Options.Rename, 1)
             overwrite[0] = hadoop.Options.Rename.OVERWRITE
-            hadoop.FileContext.getFileContext(self._path.toUri(), _config(self._spark)).rename(
-                draft, self._path, overwrite
-            )
+            hadoop.FileContext.getFileContext(self._path.toUri(), config).rename(self._path, target._path, overwrite)
+        else:
+            hadoop.FileUtil.copy(self._files, self._path, self._files, target._path, True, True, config)
+
+    @property
+    def _renames(self) -> bool:
+        """Whether a rename is the way to replace a file."""
+        scheme = self._path.toUri().getScheme()
+        return scheme not in _OBJECT_STORES and bool(_config(self._spark).get(f"fs.AbstractFileSystem.{scheme}.impl"))
 
     def make_folder(self) -> None:
         with _refusing(self.uri):

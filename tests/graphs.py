@@ -19,13 +19,13 @@ def communities(nodes, groups=8, degree=12, outside=0.25, seed=0):
     return np.unique(np.sort(np.c_[src, dst][src != dst], axis=1), axis=0)
 
 
-def agreement(nodes, vectors, groups=8):
+def agreement(nodes, vectors, groups=8, among=...):
     """The share of nodes that are nearest to the centre of their own group."""
     unit = vectors - vectors.mean(axis=0)
     unit /= np.linalg.norm(unit, axis=1, keepdims=True)
     own = np.asarray(nodes).astype(int) % groups
     centres = np.stack([unit[own == group].mean(axis=0) for group in range(groups)])
-    return np.mean((unit @ centres.T).argmax(axis=1) == own)
+    return np.mean(((unit @ centres.T).argmax(axis=1) == own)[among])
 
 
 def both_ways(edges):

@@ -20,10 +20,16 @@ class Model:
     metric: str  # by which its vectors compare: "cosine" or "dot"
     training: dict[str, Any]  # for the report
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
+    warm: bool = False  # whether it started from `context.previous`; if not, a refresh rotates it onto that run's space
+    turning: tuple[str, ...] = ("u", "v", "near")  # the columns of `state` that such a rotation turns too, if present
 
 
 class Algorithm(Protocol):
-    """Making one prepares the input in Spark, and touches no server."""
+    """Making one prepares the input in Spark, and touches no server.
+
+    A class whose vectors are not meant to tell edges from non-edges sets `predicts_edges = False`. A refresh then
+    holds out none.
+    """
 
     facts: dict[str, Any]  # for the plan and the report: `nodes`, `edges`, `rows`, and whatever else it knows
     fingerprint: int  # of the prepared input

@@ -24,6 +24,8 @@ MESSAGE_COPIES = 8  # of a push's rows, that a server has in memory while it app
 
 
 class MatrixFactorisation:
+    predicts_edges = False  # it holds out ratings itself, and its gate is their RMSE
+
     def __init__(self, table: EdgeTable, settings: Settings) -> None:
         self._settings, self._ratings = settings, build_ratings(table, settings.holdout)
         self.facts, self.fingerprint = self._ratings.facts, self._ratings.items.fingerprint

@@ -43,7 +43,7 @@ class Node2Vec:
     def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
         nodes = self._graph.nodes
         corpus = GraphWalks(context.link, self._push(context, job, needs), self._walker, self._walks, nodes.type_sizes)
-        return train_skipgram(context, job, needs, checkpoints, nodes, corpus)
+        return train_skipgram(context, job, needs, checkpoints, nodes, corpus, graph=corpus.store)
 
     def release(self) -> None:
         self._graph.release()

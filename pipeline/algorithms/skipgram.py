@@ -14,7 +14,9 @@ from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.spark_jobs import export
 from psembed.spark_jobs.checkpoints import Checkpoints
 from psembed.spark_jobs.ingest.numbering import Nodes
-from psembed.spark_jobs.training.corpus import Corpus
+from psembed.spark_jobs.refresh.focus import Focus, FocusedWalks
+from psembed.spark_jobs.refresh.warm import warm_start
+from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
 from psembed.spark_jobs.training.recipe import IN_FLIGHT_SHARE
 from psembed.spark_jobs.training.rounds import Training
 from psembed.spark_jobs.training.sequences import Sequences
@@ -36,11 +38,26 @@ def skipgram_needs(settings: Settings, nodes: int, tokens: int, longest: int, se
 
 
 def train_skipgram(
-    context: Context, job: Job, needs: Needs, checkpoints: Checkpoints, nodes: Nodes, corpus: Corpus
+    context: Context,
+    job: Job,
+    needs: Needs,
+    checkpoints: Checkpoints,
+    nodes: Nodes,
+    corpus: Corpus,
+    graph: str | None = None,
 ) -> Model:
+    """With the store of the nodes' `graph`, the vectors are smoothed, and walks on the tier start warm in a refresh."""
     settings, link = context.settings, context.link
     store = job.create_store("vectors", needs.stores["vectors"])
-    training, slices = Training(link, store, corpus, checkpoints, context.workers), SlicesClient(context.tier, store)
+    changes = share = None
+    if context.previous and graph and isinstance(corpus, GraphWalks):
+        with context.stage("warm start"):
+            changes = warm_start(context.previous, nodes, link, graph, store)
+        if changes:
+            focus = Focus(corpus, changes.mean)
+            corpus, share = FocusedWalks(focus, changes), focus.share
+    training = Training(link, store, corpus, checkpoints, context.workers, share)
+    slices = SlicesClient(context.tier, store)
 
     def gauge() -> Reading | None:
         if seen := training.progress(slices):
@@ -50,7 +67,10 @@ def train_skipgram(
     with context.stage("train", gauge):
         figures = training.run(settings.window, settings.learning_rate or LEARNING_RATE, settings.seed)
     figures["slices"] = needs.stores["vectors"].partitions
-    return Model(export.embeddings(nodes, link, store), export.state(nodes, link, store), "cosine", figures)
+    if changes:
+        figures["changed"] = changes.nodes
+    vectors = export.embeddings(nodes, link, store, graph, settings.smooth)
+    return Model(vectors, export.state(nodes, link, store, graph), "cosine", figures, warm=changes is not None)
 
 
 class SkipGram:

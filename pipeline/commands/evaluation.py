@@ -59,7 +59,7 @@ def evaluate(
     from psembed.pipeline.evaluation import Evaluation
     from psembed.pipeline.runs import Run
 
-    spark = runs._spark(settings)
+    spark = runs.spark_for(settings)
     run = Run.published(locate(spark, out), run_id)
     evaluation = Evaluation(spark, run, settings, seed)
     found: dict[str, Any] = {"run_id": run.id}
@@ -83,7 +83,7 @@ def split(edges: tuple[str, ...], out: str, test_share: float, directed: bool, s
     require(0 < test_share < 1, "--test-share must be between 0 and 1")
     from psembed.pipeline.evaluation import split_edges
 
-    spark = runs._spark(settings)
+    spark = runs.spark_for(settings)
     split_edges(spark, edges, locate(spark, out), settings, test_share, directed or settings.directed, seed)
 
 

@@ -28,7 +28,7 @@ _out = click.option(
 _run_id = click.option("--run-id", help="Read this run instead of the latest.")
 
 
-def _spark(settings: Settings) -> "SparkSession":
+def spark_for(settings: Settings) -> "SparkSession":
     from psembed.pipeline.session import start_spark
 
     spark = start_spark(settings.workers or usable_cores(), verbose=click.get_current_context().obj)
@@ -51,13 +51,29 @@ def _require_edges(edges: tuple[str, ...], settings: Settings) -> None:
 @with_settings(*_RUNNING)
 def run(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     """Embed the graph in EDGES, and publish the vectors in OUT."""
+    _embed("run", edges, out, settings)
+
+
+@command
+@_edges
+@_out
+@with_settings(config.RefreshSettings, *_RUNNING)
+def refresh(edges: tuple[str, ...], out: str, settings: Settings) -> None:
+    """Bring the vectors in OUT up to date with the whole graph in EDGES, and publish them if they pass the gates.
+
+    The method's settings default to those of the live run. With no run yet, this starts cold.
+    """
+    _embed("refresh", edges, out, settings)
+
+
+def _embed(name: str, edges: tuple[str, ...], out: str, settings: Settings) -> None:
     from psembed.pipeline.jobs import embed_edges
     from psembed.pipeline.publishing import publish_run
 
     _require_edges(edges, settings)
-    origin = {"command": "run", "inputs": list(edges)}
+    origin = {"command": name, "inputs": list(edges)}
     publish_run(
-        _spark(settings),
+        spark_for(settings),
         out,
         settings,
         origin,
@@ -74,7 +90,7 @@ def plan(edges: tuple[str, ...], settings: Settings) -> None:
     from psembed.pipeline import jobs
 
     _require_edges(edges, settings)
-    jobs.plan(_spark(settings), edges, settings, lambda line: click.echo(console.printable(line)))
+    jobs.plan(spark_for(settings), edges, settings, lambda line: click.echo(console.printable(line)))
 
 
 @command
@@ -87,7 +103,7 @@ def walk(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     from psembed.pipeline.context import open_context
 
     _require_edges(edges, settings)
-    spark = _spark(settings)
+    spark = spark_for(settings)
     with open_context(spark, settings, console.terminal()) as context:
         jobs.walk(context, edges, locate(spark, out))
 
@@ -103,9 +119,9 @@ def train(walks: tuple[str, ...], out: str, settings: Settings) -> None:
 
     origin = {"command": "train", "inputs": list(walks)}
     publish_run(
-        _spark(settings),
+        spark_for(settings),
         out,
-        settings,
+        settings.model_copy(update={"smooth": 0.0}),  # there is no graph to smooth over
         origin,
         lambda context, *rest: embed_walks(context, walks, *rest),
         console.terminal(),

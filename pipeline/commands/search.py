@@ -3,7 +3,7 @@
 import click
 
 from psembed.pipeline.commands.flags import command, with_settings
-from psembed.pipeline.commands.runs import _spark
+from psembed.pipeline.commands.runs import spark_for
 from psembed.pipeline.config import Settings
 from psembed.spark_jobs.sources.settings import SourceSettings
 
@@ -43,7 +43,7 @@ def lookalike(
     from psembed.pipeline import searching
     from psembed.pipeline.delivery import Destination, open_vectors
 
-    spark = _spark(Settings(workers=workers))
+    spark = spark_for(Settings(workers=workers))
     destination, vectors = Destination(spark, to, header=False), open_vectors(spark, out, run_id)
     searching.lookalike(vectors, seeds, encoding, node_type, among, top, destination)
 
@@ -86,7 +86,7 @@ def recommend(
     from psembed.pipeline import searching
     from psembed.pipeline.delivery import Destination, open_vectors
 
-    spark = _spark(Settings(workers=workers))
+    spark = spark_for(Settings(workers=workers))
     destination, vectors = Destination(spark, to), open_vectors(spark, out, run_id)
     reading = settings.model_dump(include=set(SourceSettings.model_fields), exclude_unset=True)
     known = searching.known_edges(vectors, edges, reading, keep_edges)

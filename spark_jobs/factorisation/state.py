@@ -13,11 +13,11 @@ from pyspark.sql.types import BinaryType, StructType
 
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.tables import Table
-from psembed.spark_jobs.export import binary_column, binary_matrix, vector_column
 from psembed.spark_jobs.factorisation.ratings import Ratings
 from psembed.spark_jobs.factorisation.recipe import FIRST_HISTORY, Recipe
 from psembed.spark_jobs.factorisation.shard import Shard
 from psembed.spark_jobs.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, vector_column
 
 _NAMES = ["id", "type", "fingerprint"]
 _COLUMNS = [*_NAMES, "factors", "history"]  # the last two are little-endian float32, a value for each column of a row

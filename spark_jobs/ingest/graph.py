@@ -83,6 +83,7 @@ def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
         "nodes_left_out": nodes.left_out,
         "sinks": nodes.total("sinks"),
         "hubs": _hubs(nodes),
+        "degrees": _degrees(nodes),
         "rows": {
             "read": table.rows_read,
             "used": edges,
@@ -123,3 +124,9 @@ def _hubs(nodes: Nodes) -> list[dict[str, Any]]:
     largest = nodes.table.select(*nodes.key_columns, "neighbours").orderBy(sql.desc("neighbours"), "id")
     hubs = [row.asDict() for row in largest.take(HUBS_SHOWN)]
     return [hub | {"id": int(hub["id"])} if isinstance(hub["id"], Decimal) else hub for hub in hubs]
+
+
+def _degrees(nodes: Nodes) -> list[dict[str, int]]:
+    """How many nodes have 1, 2 to 3, 4 to 7 neighbours, and so on."""
+    counts = {row[0]: row[1] for row in nodes.table.groupBy(sql.length(sql.bin("neighbours"))).count().collect()}
+    return [{"from": 2 ** (n - 1), "to": 2**n - 1, "nodes": counts.get(n, 0)} for n in range(1, max(counts) + 1)]

@@ -35,8 +35,8 @@ class Period:
     @classmethod
     def of(cls, settings: SourceSettings) -> "Period":
         unit = UNITS.get(settings.time_format or "")
-        since = None if settings.since is None else _instant("--since", settings.since, unit)
-        until = None if settings.until is None else _instant("--until", settings.until, unit)
+        since = None if settings.since is None else instant("--since", settings.since, unit)
+        until = None if settings.until is None else instant("--until", settings.until, unit)
         if since is not None and until is not None and since >= until:
             raise InputError(f"--since {settings.since} is not before --until {settings.until}")
         plain = [
@@ -141,7 +141,7 @@ def _iso(text: Column) -> Column:
     return _seconds(F.concat(padded, ending).try_cast("timestamp_ltz"))
 
 
-def _instant(flag: str, text: str, unit: float | None) -> float:
+def instant(flag: str, text: str, unit: float | None = None) -> float:
     text = text.strip()
     if re.fullmatch(NUMBER, text) and (unit or not re.match(_COMPACT, text)) and math.isfinite(number := float(text)):
         return number / (unit or next((u for u in UNITS.values() if abs(number) < LARGEST_EPOCH * u), UNITS["ns"]))

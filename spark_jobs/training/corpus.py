@@ -50,7 +50,7 @@ class GraphWalks:
         return replace(Profile.from_sample(*sample, self.total, self.type_sizes), longest=self.walker.length)
 
     def positions(self, lane: Lane) -> int:
-        return self.total * self._pieces_each(lane) // lane.rounds
+        return self.total * self.pieces_each(lane) // lane.rounds
 
     def train_round(self, lane: Lane) -> list[LaneResult]:
         def work(number: int) -> LaneResult:
@@ -60,7 +60,7 @@ class GraphWalks:
         return run_tasks(SparkSession.active(), lane.lanes, work)
 
     def train_lane(self, tier: Tier, lane: Lane) -> LaneResult:
-        graph, each, chunk = GraphClient(tier, self.store), self._pieces_each(lane), self.walker.chunk
+        graph, each, chunk = GraphClient(tier, self.store), self.pieces_each(lane), self.walker.chunk
         share = lane.round * lane.lanes + lane.number
         first, end = (self.total * k // (lane.rounds * lane.lanes) for k in (share, share + 1))
 
@@ -71,6 +71,6 @@ class GraphWalks:
 
         return lane.train(tier, feed, (end - first) * each)
 
-    def _pieces_each(self, lane: Lane) -> int:
+    def pieces_each(self, lane: Lane) -> int:
         """The positions set aside for a walk."""
         return int(piece_counts(np.array(self.walker.length), lane.recipe.window))

@@ -30,13 +30,14 @@ class Training:
     corpus: Corpus
     checkpoints: Checkpoints
     workers: Callable[[], int]  # asked before each round, since executors come and go
+    warm_share: float | None = None  # of the profile's tokens that the corpus has, if the slices hold a warm start
     expected_tokens: float = 0
     _lane: Lane | None = None
 
     def run(self, window: int, rate: float, seed: int) -> dict[str, Any]:
         """Train from the last checkpoint, or from the start, and return the figures for the report."""
         profile = self.corpus.profile()
-        self.expected_tokens = profile.tokens
+        tokens = self.expected_tokens = profile.tokens * (self.warm_share or 1)
         saved = self.checkpoints.load()
         if saved:
             cursor = saved.cursor
@@ -46,7 +47,7 @@ class Training:
         recipe = Recipe.derive(profile, window, rate, seed, cursor["workers"])
         lanes = recipe.lanes(cursor["workers"])
         lane_tokens = min(LANE_TOKENS, self.checkpoints.every * SLOW_TOKENS_PER_SECOND)
-        rounds = cursor.setdefault("rounds", math.ceil(profile.tokens / lanes / max(lane_tokens, recipe.in_flight)))
+        rounds = cursor.setdefault("rounds", math.ceil(tokens / lanes / max(lane_tokens, recipe.in_flight)))
         resumed_at, peak = cursor["round"], 0
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
@@ -54,7 +55,7 @@ class Training:
                 export.push_rows(saved.rows, self.link, self.store)
             else:
                 hubs, history = profile.damping(recipe.in_flight)
-                slices.write(hubs, None, history)
+                slices.write(hubs, None, np.maximum(history, slices.read(hubs)[1]) if self.warm_share else history)
             for number in range(resumed_at, rounds):
                 lanes = recipe.lanes(self.workers()) if self.corpus.elastic else lanes
                 self._lane = Lane(self.store, recipe, number, rounds, 0, lanes)
@@ -76,6 +77,7 @@ class Training:
             "tokens_in_flight": recipe.in_flight,
             "workers": lanes,
             "peak_sessions": peak,
+            **({"share_of_cold": round(cursor["tokens"] / profile.tokens, 4)} if self.warm_share else {}),
         }
 
     def progress(self, slices: SlicesClient) -> tuple[float, float] | None:

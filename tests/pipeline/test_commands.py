@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from psembed.pipeline.claims import claimed
 from psembed.pipeline.config import Settings
 from psembed.pipeline.runs import Run
 from psembed.spark_jobs.storage import LocalPlace
@@ -30,17 +31,21 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert (out / "LATEST").read_text() == "first\n"
     assert pq.read_table(folder / "embeddings").schema.field("vector").type.value_type == pa.float32()
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["metric"], manifest["vectors"]) == (1, "cosine", {"vector": "node"})
+    assert (manifest["format"], manifest["metric"], manifest["vectors"]) == (2, "cosine", {"vector": "node"})
     assert Settings(**manifest["config"]).q == 0.5
     assert (figures["nodes"], figures["edges"]) == (800, len(communities(800, outside=0.15)))
-    assert list(figures["stages"]) == ["ingest", "push", "train", "export"]
+    assert list(figures["stages"]) == ["ingest", "push", "train", "export", "check"]
     assert all(stage["seconds"] > 0 for stage in figures["stages"].values())
     training = figures["training"]
     assert (training["tokens"], training["peak_sessions"], training["rounds"]) == (160_000, 2, 2)
     assert 2 * 2 * 42 < figures["stages"]["train"]["bytes_by_call"]["Train"] / training["tokens"] < 200
     state = {row["id"]: row for row in pq.read_table(folder / "state").to_pylist()}
     for node, vector in zip(*vectors(out), strict=True):
-        np.testing.assert_array_equal(sum(np.frombuffer(state[node][name], "<f4") for name in "uv"), vector)
+        own, near = (
+            sum(np.frombuffer(state[node][name], "<f4") for name in "uv"),
+            np.frombuffer(state[node]["near"], "<f2"),
+        )
+        np.testing.assert_allclose(own + Settings().smooth * near, vector, atol=2e-3)
         assert state[node]["history_u"] > 0.3
 
     failed = psembed("run", edges, "--out", out, "--run-id", "second", *QUICK, "--learning-rate", 1e30, code=3)
@@ -54,8 +59,8 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert "published already" in again.stderr
     assert latest(out) == folder
     assert "differs in: q" in psembed("run", edges, "--out", out, "--run-id", "first", *QUICK, code=2).stderr
-    with Run(LocalPlace(out), "third").claimed():
-        assert "another process" in psembed("run", edges, "--out", out, "--run-id", "third", code=2).stderr
+    with claimed(Run(LocalPlace(out), "third")):
+        assert "another process" in psembed("run", edges, "--out", out, "--run-id", "third", code=4).stderr
 
 
 @pytest.mark.parametrize("folder", ["runs", "checkpoints"])

@@ -1,0 +1,131 @@
+"""The checks that a run must pass to be published. They see counts and bounded samples, and need no Spark."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+FEWEST_NODES, FEWEST_EDGES = 30, 100  # below which a mean cosine or an AUC is mostly noise
+LENGTH_FACTOR = 2.0  # by which the typical vector's length may change overnight
+ALIGNED_DRIFT = 3.0  # times --max-drift: a cold run differs from the last by its own randomness too
+RMSE_RISE = 0.05
+MOST_DEPARTED = 0.5
+
+
+class Gate(NamedTuple):
+    name: str
+    outcome: str  # "passed", "failed" or "skipped"
+    detail: str
+
+
+class Scores(NamedTuple):
+    """Of held-out edges, and of the non-edges matched to them."""
+
+    edges: np.ndarray
+    non_edges: np.ndarray
+
+    @property
+    def enough(self) -> bool:
+        return min(map(len, self)) >= FEWEST_EDGES
+
+    def placements(self) -> np.ndarray:
+        """For each edge and then each non-edge, the share of the other kind that it is ranked rightly against."""
+
+        def above(own: np.ndarray, others: np.ndarray) -> np.ndarray:
+            ranked = np.sort(others)
+            return (np.searchsorted(ranked, own, "left") + np.searchsorted(ranked, own, "right")) / (2 * len(ranked))
+
+        return np.r_[above(self.edges, self.non_edges), 1 - above(self.non_edges, self.edges)]
+
+    def auc(self, less: "Scores | None" = None) -> tuple[float, float]:
+        """The AUC, or its lead over other scores of the same pairs, and its standard error by DeLong's method."""
+        parts = np.split(self.placements() - (less.placements() if less else 0), [len(self.edges)])
+        return float(parts[0].mean()), math.sqrt(sum(part.var() / len(part) for part in parts))
+
+
+def unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True).clip(1e-30)
+
+
+def typical_length(matrix: np.ndarray) -> float:
+    return float(np.median(np.linalg.norm(matrix, axis=1)))
+
+
+def mean_cosine(own: np.ndarray, previous: np.ndarray) -> float | None:
+    """Between each node's two vectors, once each run's mean is taken away: a shared offset would flatter it."""
+    if len(own) < FEWEST_NODES:
+        return None
+    first, second = (unit_rows(matrix - matrix.mean(axis=0)) for matrix in (own, previous))
+    return float((first * second).sum(axis=1).mean())
+
+
+def finite(rows: int, not_finite: int) -> Gate:
+    return _gate("finite", not not_finite, f"{not_finite:,} of {rows:,} vectors have a value that is not finite")
+
+
+def coverage(nodes: int, rows: int, zero: int) -> Gate:
+    """An algorithm may give a node with no edge to train on a vector of zeros, but never most of them."""
+    detail = f"{rows:,} vectors were written for {nodes:,} nodes, and {zero:,} are all zeros"
+    return _gate("coverage", rows == nodes and zero <= nodes / 2, detail)
+
+
+def size(now: dict[str, int], then: dict[str, int], run_id: str, limit: float) -> Gate:
+    """`now` and `then` count the same things, by name."""
+    changes = ", ".join(f"{name} {then[name]:,} to {now[name]:,} ({now[name] / then[name] - 1:+.0%})" for name in now)
+    passed = all(now[name] >= (1 - limit) * then[name] for name in now)
+    return _gate("size", passed, f"since run {run_id}: {changes}; --max-shrink allows {-limit:.0%}")
+
+
+def overlap(before: int, departed: int, limit: float) -> Gate:
+    """Ids that are spelt anew, or another graph of the same size, pass `size` and leave little to measure drift on."""
+    allowed = max(MOST_DEPARTED, limit)
+    detail = f"{departed:,} of the previous graph's {before:,} nodes have no edge tonight; {allowed:.0%} may leave"
+    return _gate("overlap", departed <= allowed * before, detail)
+
+
+def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float) -> Gate:
+    """Vectors may move further by the share of tonight's edges that the graph's growth shows to be new."""
+    cosine = mean_cosine(own, previous)
+    if cosine is None:
+        return Gate("drift", "skipped", f"only {len(own)} sampled nodes are in both runs")
+    least, factor = (1 - min(1, limit)) * (1 - new_share), typical_length(own) / max(typical_length(previous), 1e-30)
+    steady = limit >= 1 or (
+        cosine >= least and abs(math.log(max(factor, 1e-30))) <= math.log(LENGTH_FACTOR) + new_share
+    )
+    detail = (
+        f"old nodes have a mean cosine of {cosine:.3f} to their previous vectors, where --max-drift asks for "
+        f"{least:.3f}, and are {factor:.2f} times as long"
+    )
+    return _gate("drift", steady, detail)
+
+
+def auc(own: Scores, least: float) -> Gate:
+    """Like the next, it fails only by more than two standard errors, so that a small graph's noise fails no night."""
+    if not own.enough:
+        return Gate("auc", "skipped", f"{len(own.edges)} edges are held out, and an AUC needs {FEWEST_EDGES}")
+    value, error = own.auc()
+    detail = (
+        f"{value:.3f} (standard error {error:.3f}) on {len(own.edges):,} held-out edges against non-edges of the "
+        f"same degrees; chance is 0.5, and --min-auc is {least:g}"
+    )
+    return _gate("auc", value + 2 * error >= least, detail)
+
+
+def auc_change(own: Scores, previous: Scores, limit: float) -> Gate:
+    if not own.enough:
+        return Gate("auc change", "skipped", f"only {len(own.edges)} held-out edges join nodes of both runs")
+    lead, error = own.auc(previous)
+    detail = (
+        f"{own.auc()[0]:.3f} against the previous vectors' {previous.auc()[0]:.3f} on the same {len(own.edges):,} "
+        f"edges (standard error {error:.3f}); --max-auc-drop is {limit:g}"
+    )
+    return _gate("auc change", lead + 2 * error >= -limit, detail)
+
+
+def rmse(own: float, previous: float) -> Gate:
+    detail = f"{own:.4g} on held-out ratings, against the previous run's {previous:.4g}; it may rise {RMSE_RISE:.0%}"
+    return _gate("rmse", own <= previous * (1 + RMSE_RISE), detail)
+
+
+def _gate(name: str, passed: bool, detail: str) -> Gate:
+    return Gate(name, "passed" if passed else "failed", detail)

@@ -1,0 +1,33 @@
+"""Turning freshly trained vectors onto an earlier run's space, which changes no length and no dot product."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+
+from psembed.spark_jobs.tasks import Batches
+from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, float_matrix, vector_column
+
+
+def best_rotation(own: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The orthogonal R that brings own @ R nearest to `target` (orthogonal Procrustes)."""
+    left, _, right = np.linalg.svd(own.T.astype(np.float64) @ target)
+    return (left @ right).astype(np.float32)
+
+
+def rotated(table: DataFrame, columns: Collection[str], rotation: np.ndarray) -> DataFrame:
+    """`columns` hold a row each: as a list of floats, or as bytes of float32 or float16."""
+
+    def turn(column: pa.Array) -> pa.Array:
+        if pa.types.is_list(column.type):
+            return vector_column(float_matrix(column) @ rotation)
+        kind = np.float32 if len(column[0].as_py()) == 4 * len(rotation) else np.float16
+        return binary_column((binary_matrix(column, kind) @ rotation).astype(kind))
+
+    def rotate(batches: Batches) -> Batches:
+        for batch in batches:
+            names = batch.schema.names
+            yield pa.RecordBatch.from_arrays([turn(batch[n]) if n in columns else batch[n] for n in names], names)
+
+    return table.mapInArrow(rotate, table.schema) if columns else table

@@ -1,0 +1,110 @@
+"""The warm start: the previous run's rows go back onto the slices by id, and each node's change is measured."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from psembed.psserver.arrays import blocks
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.client.product import neighbour_means
+from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.specs import FIRST_HISTORY
+from psembed.spark_jobs.export import STATE_COLUMNS, STATE_FIELDS, push_rows, state_columns
+from psembed.spark_jobs.ingest.numbering import Nodes
+from psembed.spark_jobs.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.refresh.retention import text_key
+from psembed.spark_jobs.storage import Place
+from psembed.spark_jobs.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.vector_columns import binary_matrix
+
+# Each refresh forgets this share of a history, so that steps settle at a size and do not shrink night after night.
+FORGOTTEN = 0.2
+# Distances between a node's old and new mean of neighbours, where unrelated means are at about 1.
+UNCHANGED, REPLACED = 0.1, 0.6
+UNMEASURED_CHANGE = 0.2  # of a node whose edges differ, where the previous run stored no mean
+
+
+@dataclass(frozen=True)
+class Previous:
+    state: DataFrame
+    scratch: Place  # a folder that every executor can reach
+
+
+class Changes(NamedTuple):
+    table: DataFrame  # `index` and `change`, from above 0 to 1, of the nodes that are new or have changed
+    nodes: int
+    mean: float  # over all nodes
+
+
+def measure_change(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """From 0 to 1, given each node's mean of neighbours in both graphs, by the same vectors.
+
+    Means see what a count of edges does not: that new neighbours who are like the old ones change little.
+    """
+    lengths = np.hypot(np.linalg.norm(now, axis=1), np.linalg.norm(then, axis=1))
+    distance = np.linalg.norm(now - then, axis=1) / lengths.clip(1e-30)
+    return ((distance - UNCHANGED) / (REPLACED - UNCHANGED)).clip(0, 1).astype(np.float32)
+
+
+def restarted(
+    graph: GraphClient, slices: SlicesClient, nodes: np.ndarray, change: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes' values and histories, drawn toward their neighbours' mean and a fresh history by change squared."""
+    values, history = slices.read(nodes)
+    means = np.stack([neighbour_means(graph, slices, nodes, *factors) for factors in ((1, 0), (0, 1))], axis=1)
+    pull = change[:, None] ** 2
+    return values + pull[:, :, None] * (means - values), history * (FIRST_HISTORY / history) ** pull
+
+
+def forgetting(history: np.ndarray) -> np.ndarray:
+    return FIRST_HISTORY + (history - FIRST_HISTORY) * (1 - FORGOTTEN)
+
+
+def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, store: str) -> Changes | None:
+    """Load the slices in `store`. None if the two graphs have no node in common, and nothing was loaded."""
+    own, state = nodes.table.select(*nodes.key_columns, "index", "fingerprint"), previous.state
+    near = sql.col("near") if "near" in state.columns else sql.lit(None).cast("binary")
+    old = state.select(text_key(state), *STATE_COLUMNS, near.alias("near"), sql.col("fingerprint").alias("then"))
+    both = own.select(text_key(own), "index", "fingerprint").join(old, "text_key", "left").drop("text_key").persist()
+    try:
+        if not push_rows(both.where("u is not null").select("index", *STATE_COLUMNS), link, store, forgetting):
+            return None
+        # Stored before any is pushed: a task that ran again would else measure against half-restarted rows.
+        folder = previous.scratch / "changes"
+        folder.remove()
+        write_parquet(_changed_rows(both, link, graph, store), folder)
+    finally:
+        both.unpersist()
+    rows = read_parquet(own.sparkSession, folder)
+    count = push_rows(rows, link, store)
+    table = rows.select("index", "change")
+    total = sum(run_on_partitions(table, lambda batches: sum(batch[1].to_numpy().sum() for batch in batches)))
+    return Changes(table, count, round(float(total) / nodes.count, 4))
+
+
+def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str) -> DataFrame:
+    assumed = sql.when(sql.col("u").isNull(), 1).when(sql.col("then") != sql.col("fingerprint"), UNMEASURED_CHANGE)
+
+    def find(batches: Batches) -> Batches:
+        with link.connect() as tier:
+            graph, slices = GraphClient(tier, graph_store), SlicesClient(tier, store)
+            for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
+                nodes, change = batch["index"].to_numpy(), batch["change"].to_numpy().copy()
+                if (known := batch["near"].is_valid().to_numpy(zero_copy_only=False)).any():
+                    then = binary_matrix(batch["near"].drop_null(), np.float16).astype(np.float32)
+                    change[known] = measure_change(neighbour_means(graph, slices, nodes[known]), then)
+                nodes, change = nodes[change > 0], change[change > 0]
+                if len(nodes):
+                    columns = [
+                        pa.array(nodes),
+                        pa.array(change),
+                        *state_columns(*restarted(graph, slices, nodes, change)),
+                    ]
+                    yield pa.RecordBatch.from_arrays(columns, ["index", "change", *STATE_COLUMNS])
+
+    differing = both.select("index", assumed.cast("float").alias("change"), "near").where("change is not null")
+    return differing.mapInArrow(find, f"index int, change float, {STATE_FIELDS}")

@@ -1,0 +1,28 @@
+"""Matrices to and from the Arrow columns in which Spark holds vectors, a row a value."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def vector_column(matrix: np.ndarray) -> pa.Array:
+    """A float32 matrix as Spark's array<float>."""
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, matrix.ravel())
+
+
+def float_matrix(column: pa.Array) -> np.ndarray:
+    """The inverse of `vector_column`. An empty column gives no rows of one column."""
+    return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), -1 if len(column) else 1)
+
+
+def binary_column(matrix: np.ndarray) -> pa.Array:
+    """A matrix as Spark's binary."""
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1] * matrix.itemsize
+    return pa.Array.from_buffers(
+        pa.binary(), len(matrix), [None, pa.py_buffer(offsets), pa.py_buffer(matrix.tobytes())]
+    )
+
+
+def binary_matrix(column: pa.Array, kind: type = np.float32) -> np.ndarray:
+    """The inverse of `binary_column`."""
+    return np.frombuffer(b"".join(column.to_pylist()), kind).reshape(len(column), -1)
