@@ -47,6 +47,16 @@ x-worker: &worker
     <<: *check
     test: curl --silent --fail http://$$(hostname):8081/json/ | grep spark://master
 
+x-driver: &driver
+  <<: *service
+  depends_on:
+    master: { condition: service_healthy }
+    worker-1: { condition: service_healthy }
+    worker-2: { condition: service_healthy }
+    server-1: { condition: service_healthy }
+    server-2: { condition: service_healthy }
+    server-3: { condition: service_healthy }
+
 services:
   token:
     image: ${PSEMBED_IMAGE:-psembed}
@@ -89,17 +99,22 @@ services:
 
   # docker compose run --rm submit run /data/edges.csv --out /data/out
   submit:
-    <<: *service
+    <<: *driver
     profiles: [job]
     entrypoint: spark-submit --master spark://master:7077 /opt/psembed/bin/psembed-submit.py
     command: --help
-    depends_on:
-      master: { condition: service_healthy }
-      worker-1: { condition: service_healthy }
-      worker-2: { condition: service_healthy }
-      server-1: { condition: service_healthy }
-      server-2: { condition: service_healthy }
-      server-3: { condition: service_healthy }
+
+  # docker compose up --detach nightly
+  nightly:
+    <<: *driver
+    profiles: [nightly]
+    restart: unless-stopped
+    entrypoint: >-
+      every.sh ${PSEMBED_EVERY:-86400} retry.sh
+      spark-submit --master spark://master:7077 /opt/psembed/bin/psembed-submit.py
+    command: >-
+      refresh ${PSEMBED_EDGES:-/data/edges.csv} --out /data/nightly --keep 7
+      --ps coordinator:7600 --token-file /secrets/token --replicas 2
 
 volumes:
   data:

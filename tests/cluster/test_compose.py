@@ -7,11 +7,13 @@ import subprocess
 import uuid
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from tests.cluster.images import IMAGE, build_image, call, obstacle, succeeds
-from tests.pipeline.outputs import ROOT, latest, micro_f1, report
+from tests.graphs import communities
+from tests.pipeline.outputs import ROOT, communities_found, latest, micro_f1, report, write_edges
 from tests.processes import eventually
 
 pytestmark = pytest.mark.timeout(1500)
@@ -61,8 +63,8 @@ def cluster():
     build_image()
     made = Cluster()
     yield made
-    made.compose("kill")
-    made.compose("down", "--volumes", "--remove-orphans", "--timeout", "0")
+    made.compose("--profile", "nightly", "kill")
+    made.compose("--profile", "nightly", "down", "--volumes", "--remove-orphans", "--timeout", "0")
 
 
 def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(cluster, tmp_path):
@@ -79,6 +81,34 @@ def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(clust
     token, stored = cluster.inside("master", "cat", "/secrets/token").strip(), tmp_path.rglob("*.json")
     interface = cluster.inside("master", "curl", "--silent", "http://master:8080/json/")
     assert token not in "".join([said, cluster.compose("logs"), interface, *(path.read_text() for path in stored)])
+
+
+@pytest.mark.exhaustive
+def test_the_scheduled_service_refreshes_and_outlives_a_bad_night(cluster, tmp_path):
+    edges, out = communities(800, outside=0.15), tmp_path / "out"
+
+    def deliver(rows):
+        call("docker", "cp", write_edges(tmp_path / "edges.csv", rows), f"{cluster.container('master')}:/data/")
+
+    def nights():
+        return re.findall(r"run (\w+) ended with code (\d+)", cluster.compose("logs", "nightly"))
+
+    cluster.environment["PSEMBED_EVERY"] = "10"  # less than a night takes, so that each follows the last at once
+    cluster.compose("up", "--detach")
+    deliver(edges[np.arange(len(edges)) % 20 > 0])
+    cluster.compose("up", "--detach", "nightly")
+    try:
+        for done, rows in enumerate([edges[::2], edges, edges], 1):
+            eventually(lambda done=done: len(nights()) == done, 600)
+            deliver(rows)  # while the next night's Spark is still starting
+        print(cluster.compose("logs", "nightly"))
+        ids, codes = zip(*nights(), strict=True)
+    finally:
+        cluster.compose("stop", "nightly")
+    call("docker", "cp", f"{cluster.container('master')}:/data/nightly", out)
+    assert (codes, latest(out).name) == (("0", "5", "0"), ids[2])
+    assert [report(out)["refresh"][key] for key in ("start", "previous")] == ["warm", ids[0]]
+    assert communities_found(out) > 0.9
 
 
 @pytest.fixture
