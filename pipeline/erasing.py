@@ -2,9 +2,11 @@
 
 import logging
 from contextlib import ExitStack
+from functools import reduce
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
 
 from psembed.pipeline import catalogue, claims
 from psembed.pipeline.catalogue import Entry
@@ -33,6 +35,7 @@ def erase(out: Place, ids: DataFrame, node_type: str | None, dry_run: bool = Fal
             require(
                 vectors.hits < vectors.rows, f"these are all the nodes of run {one.run.id}; delete that run instead"
             )
+        _warn_of_unknown(ids, [vectors for _, (vectors, _) in plans], node_type)
         if not dry_run:
             for run in begun:
                 if run not in (one.run for one in found):
@@ -43,6 +46,17 @@ def erase(out: Place, ids: DataFrame, node_type: str | None, dry_run: bool = Fal
                 turn.confirm()
                 _erase_from(one, tables, ids, node_type)
     return {one.run.id: tables[0].hits for one, tables in plans}
+
+
+def _warn_of_unknown(ids: DataFrame, tables: list[Erasure], node_type: str | None) -> None:
+    """An id that is spelt otherwise than in the runs would be taken for erased."""
+    unknown = ids.join(reduce(DataFrame.union, (table.found for table in tables)), "erased", "anti")
+    count, example = unknown.agg(sql.count("*"), sql.min("erased")).collect()[0]
+    if count:
+        typed = f" with the type {node_type!r}" if node_type else ""
+        log.warning(
+            "no run holds %s of the %s ids%s, such as %r", f"{count:,}", f"{ids.count():,}", typed, example[:80]
+        )
 
 
 def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame, node_type: str | None) -> None:

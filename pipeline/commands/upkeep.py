@@ -101,5 +101,3 @@ def erase(out: str, ids: str, node_type: str | None, encoding: str, dry_run: boo
         listed.unpersist()
     for name, count in counts.items():
         log.info("run %s: %s nodes %s", name, f"{count:,}", "would be erased" if dry_run else "erased")
-    if not any(counts.values()):
-        log.warning("no run holds any of the ids in %s%s", ids, f" with the type {node_type!r}" if node_type else "")

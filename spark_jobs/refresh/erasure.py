@@ -17,6 +17,7 @@ class Erasure:
         if node_type is not None:
             match &= sql.col("type") == node_type
         self._rest = table.join(ids, match, "anti")
+        self.found = ids.join(table, match, "semi")  # of no use once carried out
         counts = table.join(ids, match, "left").groupBy("file").agg(sql.count("*"), sql.count("erased")).collect()
         self._files = [name for name, _, hits in counts if hits]
         self.rows, self.hits = (sum(row[column] for row in counts) for column in (1, 2))

@@ -25,8 +25,10 @@ def read_id_list(spark: SparkSession, path: str, encoding: str = "UTF-8", column
     storage = Storage(spark)
     listing = storage.list_one(path)
     format, heads = identify(storage, listing, "auto", encoding)
-    if format == "csv" and not _has_columns(next(heads).lines):
-        rows = _whole_lines(read_lines(spark, listing, listing.files, encoding))
+    top = _first_lines(next(heads).lines) if format == "csv" else []
+    if format == "csv" and not _has_columns(listing.name, top):
+        header = [line for line in top[:1] if _names_ids(line)]
+        rows = _whole_lines(read_lines(spark, listing, listing.files, encoding).where(~F.col("line").isin(header)))
     else:
         tables = open_files(storage, listing, SourceSettings(header=True, encoding=encoding))
         rows = reduce(DataFrame.union, map(_id_column, tables))
@@ -46,11 +48,26 @@ def read_id_list(spark: SparkSession, path: str, encoding: str = "UTF-8", column
     return ids
 
 
-def _has_columns(lines: list[str]) -> bool:
-    """Whether the first line names several columns, one of them `id` or `node`."""
-    first = next((line for line in lines if line.strip() and not re.match(PLAIN_COMMENT, line)), "")
-    rows = (split(first, mark) for mark in ",;\t")
-    return any(len(cells) > 1 and names.NODES[0] & set(map(names.stem, cells)) for cells in rows)
+def _first_lines(lines: list[str]) -> list[str]:
+    """Less blanks, comments, and the line that tells Excel the separator."""
+    return [line for line in lines if line.strip() and not re.match(rf'{PLAIN_COMMENT}|"?sep=."?$', line)][:10]
+
+
+def _names_ids(cell: str) -> bool:
+    return cell.strip().strip('"').casefold() in ("id", "node", "node_id", "node id")
+
+
+def _has_columns(name: str, lines: list[str]) -> bool:
+    """Whether the first line is a header of several columns. One further down is refused."""
+
+    def is_header(line: str) -> bool:
+        cells = (cell for mark in ",;\t|" if len(row := split(line, mark)) > 1 for cell in row)
+        return any(names.stem(cell) in names.NODES[0] or re.search(r"(?i:[_ ]id)$|[a-z]I[dD]$", cell) for cell in cells)
+
+    header = next(filter(is_header, lines), None)
+    if header is not None and header != lines[0]:
+        raise InputError(f"{name}: the header seems to be {header[:60]!r}, below other text; remove the lines above it")
+    return header is not None
 
 
 def _whole_lines(lines: DataFrame) -> DataFrame:

@@ -169,7 +169,9 @@ def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offlin
     ids.write_text("007\nc\n7\n")
     with claimed(Run(LocalPlace(out), "busy")):
         assert "working on run busy" in offline("erase", out, "--ids", ids, code=4).stderr
-    assert "run old: 2 nodes erased" in offline("erase", out, "--ids", ids).stderr
+    said = offline("erase", out, "--ids", ids).stderr
+    assert "run old: 2 nodes erased" in said
+    assert "no run holds 1 of the 3 ids, such as '7'" in said
     for folder, rows in before.items():
         assert by_id(folder) == {node: vector for node, vector in rows.items() if node not in ("007", "c")}
         assert by_id(folder, "state", "u").keys() == by_id(folder).keys()
