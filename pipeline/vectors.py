@@ -1,6 +1,8 @@
 """Reading a published run's vectors without Spark, a block at a time, and finding those most like one."""
 
+import logging
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ import pyarrow.parquet as pq
 from psembed.pipeline.runs import Run
 from psembed.psserver.errors import InputError, require
 from psembed.spark_jobs.storage import LocalPlace
+
+log = logging.getLogger(__name__)
 
 BLOCK_FLOATS = 4_000_000
 
@@ -27,7 +31,8 @@ class Vectors:
         manifest = run.manifest()
         assert manifest
         self.run, self.typed, self.dim, self.metric = run, manifest["typed"], manifest["dim"], manifest["metric"]
-        self._files = sorted((LocalPlace.of(run.folder.uri).path / "embeddings").glob("*.parquet"))
+        self._folder = LocalPlace.of(run.folder.uri).path
+        self._files = sorted((self._folder / "embeddings").glob("*.parquet"))
         try:
             found = sum(pq.read_metadata(file).num_rows for file in self._files)
         except (pa.ArrowException, OSError) as error:
@@ -64,16 +69,31 @@ class Vectors:
         return found.popitem()
 
     def similar(self, node_id: str, node_type: str | None, among: str | None, top: int) -> list[Neighbour]:
-        """The nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
+        """The graph's nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
         own_type, query = self.find(node_id, node_type)
+        barred = self._retained()
+        if (node_id, own_type) in barred:
+            log.warning("%r has left the graph, and run %s only retains its last vector", node_id, self.run.id)
+        barred.add((node_id, own_type))
         best: list[Neighbour] = []
         for ids, types, matrix in self.blocks(among or own_type):
             scores = matrix @ query
             if self.metric == "cosine":
                 scores /= np.maximum(np.linalg.norm(matrix, axis=1) * np.linalg.norm(query), 1e-30)
-            rows = np.argsort(-scores, kind="stable")[: top + 1]
-            best += [Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows]
-            best = sorted((node for node in best if node[:2] != (node_id, own_type)), key=lambda node: -node.score)[
-                :top
-            ]
+            rows = np.argsort(-scores, kind="stable")
+            ranked = (Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows)
+            best += islice((node for node in ranked if node[:2] not in barred), min(top, len(rows)))
+            best = sorted(best, key=lambda node: -node.score)[:top]
         return best
+
+    def _retained(self) -> set[tuple[str, str | None]]:
+        """The id and type of each node that has left the graph."""
+        keys, found = ["id", "type"] if self.typed else ["id"], set[tuple[str, str | None]]()
+        for file in (self._folder / "state").glob("*.parquet"):
+            try:
+                if "absent" in pq.read_schema(file).names:
+                    rows = pq.read_table(file, columns=keys, filters=pc.field("absent") > 0)
+                    found.update((str(row["id"]), row.get("type")) for row in rows.to_pylist())
+            except (pa.ArrowException, OSError) as error:
+                raise InputError(f"{self.run.folder} has a damaged file: {error}") from None
+        return found

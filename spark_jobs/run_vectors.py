@@ -61,11 +61,11 @@ class RunVectors:
 
     @cached_property
     def counts(self) -> dict[str | None, int]:
-        """The nodes of each type."""
+        """The nodes of each type. During an erasure they are more than the manifest says."""
         with explained(str(self.folder)):
             counts = {row[0]: row[1] for row in self.table.groupBy("type").count().collect()}
         found, promised = sum(counts.values()), self.manifest["nodes"]
-        require(found == promised, f"{self.folder} has {found:,} of its {promised:,} vectors")
+        require(found >= promised, f"{self.folder} has {found:,} of its {promised:,} vectors")
         return counts
 
     @cached_property

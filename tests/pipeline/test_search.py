@@ -23,7 +23,8 @@ def best(scores, barred, top):
 
 def test_lookalikes_are_the_other_present_nodes_nearest_to_the_seeds(offline, tmp_path):
     ids, absent = [f"0{n}" for n in range(60)] * 2, [0] * 100 + [1] * 20
-    store_run(tmp_path, {"id": ids, "type": ["item"] * 60 + ["user"] * 60, "vector": MATRIX}, absent=absent)
+    columns = {"id": ids, "type": ["item"] * 60 + ["user"] * 60, "vector": MATRIX}
+    store_run(tmp_path, columns, absent=absent, nodes=119)  # the count of an erasure that is under way
     (tmp_path / "seeds").write_text("00\n01\n02\n02\n2\n")
     result = offline("lookalike", tmp_path, "--seeds", tmp_path / "seeds", "--type", "user", "--top", 50)
     users = unit(MATRIX[60:])

@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from gensim.models import KeyedVectors
 
+from tests.pipeline.stored_runs import store_run
+
 IDS = ["New York", "北京", "100%", "a%20b", "tab\there", "no\u00a0break", "line\nbreak", "007", "\x1b[2J"]
 
 
@@ -39,6 +41,17 @@ def test_similar_agrees_with_a_full_sort(offline, tmp_path, metric):
     found = lines(offline("similar", tmp_path, 2**62 + 7, "--top", 5))
     assert [int(node) - 2**62 for node, _ in found] == expected
     assert [float(score) for _, score in found] == pytest.approx(rows[expected] @ rows[7], abs=1e-4)
+
+
+def test_a_retained_node_is_looked_up_and_exported_but_never_offered(offline, tmp_path):
+    nodes = {"id": [1, 2, 3, 2], "type": list("aaab"), "vector": [[1, 0], [1, 0.1], [1, 1], [0, 1]]}
+    store_run(tmp_path, nodes, absent=[0, 3, 0, 0])
+    assert [line[0] for line in lines(offline("similar", tmp_path, 1, "--top", 1))] == ["3"]
+    assert [line[0] for line in lines(offline("similar", tmp_path, 1, "--among", "b"))] == ["2"]
+    found = offline("similar", tmp_path, 2, "--type", "a")
+    assert [line[0] for line in lines(found)] == ["1", "3"]
+    assert "'2' has left the graph" in found.stderr
+    assert "wrote 4 vectors" in offline("export", tmp_path, "--to", tmp_path / "vectors").stderr
 
 
 def test_similar_loads_no_spark_and_prints_one_safe_line_a_node(tmp_path):
