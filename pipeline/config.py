@@ -45,11 +45,32 @@ class TrainSettings(BaseModel):
 
 
 class AlgorithmSettings(BaseModel):
-    algorithm: Literal["node2vec", "mf"] = Field(
+    algorithm: Literal["node2vec", "line", "metapath2vec", "hope", "struc2vec", "temporal", "mf"] = Field(
         "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
     )
     smooth: float = Field(
         1.0, ge=0, le=100, description="Add this many times the mean of its neighbours' vectors to each node's."
+    )
+    order: Literal["first", "second", "both"] = Field(
+        "both", description="line: bring neighbours together, or nodes with the same neighbours, or half of each."
+    )
+    samples_per_node: int = Field(400, ge=1, le=10**7, description="line: edges to draw, divided by the nodes.")
+    metapath: tuple[str, ...] = Field(
+        (), description="metapath2vec: types to walk through, such as author,paper,author. May be given several times."
+    )
+    typed_negatives: bool = Field(False, description="metapath2vec: draw negatives within the context's type.")
+    proximity: Literal["katz", "common-neighbours"] = Field(
+        "katz", description="hope: count paths of any length, or those of two edges."
+    )
+    katz_beta: float | None = Field(
+        None, gt=0, description="hope: each further edge multiplies a path by this (default: to suit the graph)."
+    )
+    svd_tolerance: float = Field(
+        0.02, ge=1e-6, le=1, description="hope: stop once no singular value changes by more than this share."
+    )
+    layers: int = Field(4, ge=1, le=6, description="struc2vec: compare degrees up to this many steps away, less one.")
+    recency: float = Field(
+        2.0, ge=0, le=1000, description="temporal: times that a weight halves over the edges' mean age."
     )
     epochs: int = Field(20, ge=1, le=100_000, description="mf: passes over the ratings.")
     staleness: Annotated[int, Field(ge=0, lt=2**31)] | Literal["unbounded"] = Field(
@@ -57,6 +78,15 @@ class AlgorithmSettings(BaseModel):
     )
     regularisation: float = Field(1.0, ge=0, le=1e6, description="mf: multiplies the penalty on the factors.")
     holdout: float = Field(0.05, ge=0, le=0.5, description="mf: share of the ratings kept from training, for the RMSE.")
+
+    @field_validator("metapath", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else () if value is None else value
+
+    @property
+    def metapaths(self) -> list[tuple[str, ...]]:
+        return [tuple(name.strip() for name in path.split(",")) for path in self.metapath]
 
 
 class RefreshSettings(BaseModel):
@@ -104,9 +134,17 @@ class JobSettings(AccessSettings):
     timeout: float = Field(120, ge=1, le=86400, description="Seconds to wait for a server before giving up.")
 
 
-_ONLY_FOR = {
-    "node2vec": [*WalkSettings.model_fields, "window", "slices", "repeats", "smooth"],
-    "mf": ["epochs", "staleness", "regularisation", "holdout"],
+_TRAINED = ["slices", "smooth", "learning_rate"]
+_WALKED = [*_TRAINED, "walks_per_node", "walk_length", "window"]
+# Of the settings that not every algorithm has.
+_SETTINGS_OF = {
+    "node2vec": [*_WALKED, "directed", "repeats", "p", "q"],
+    "line": [*_TRAINED, "directed", "repeats", "order", "samples_per_node"],
+    "metapath2vec": [*_WALKED, "directed", "repeats", "metapath", "typed_negatives"],
+    "hope": ["slices", "directed", "repeats", "proximity", "katz_beta", "svd_tolerance"],
+    "struc2vec": [*_WALKED, "layers"],
+    "temporal": [*_WALKED, "directed", "recency"],
+    "mf": ["learning_rate", "directed", "epochs", "staleness", "regularisation", "holdout"],
 }
 
 
@@ -121,12 +159,28 @@ class Settings(
         require(
             self.ps or self.replicas <= self.servers, f"--replicas {self.replicas} needs at least as many --servers"
         )
-        for algorithm, names in _ONLY_FOR.items():
-            for name in names:
-                unused = algorithm != self.algorithm and getattr(self, name) != type(self).model_fields[name].default
-                require(
-                    not unused, f"{flag(name)} is for --algorithm {algorithm}, and {self.algorithm} would ignore it"
-                )
+        changed = [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+        for name in changed:
+            users = [algorithm for algorithm, names in _SETTINGS_OF.items() if name in names]
+            require(
+                not users or self.algorithm in users,
+                f"{flag(name)} is for --algorithm {' or '.join(users)}, and {self.algorithm} would ignore it",
+            )
+        require(self.dim > 1 or self.algorithm != "line" or self.order != "both", "--order both needs a --dim of 2")
+        require(not self.katz_beta or self.proximity == "katz", "--katz-beta is for --proximity katz")
+        require(not (self.half_life and "recency" in changed), "--half-life takes the place of --recency; give one")
+        require(not self.half_life or self.algorithm != "struc2vec", "struc2vec ignores weights, and so --half-life")
+        require(
+            self.metapath or self.algorithm != "metapath2vec",
+            "--algorithm metapath2vec needs a --metapath, such as author,paper,author",
+        )
+        for text, path in zip(self.metapath, self.metapaths, strict=True):
+            require(len(path) > 1 and all(path), f"--metapath {text!r} should be node types with commas between them")
+            require(
+                path[0] == path[-1],
+                f"--metapath {text} should end with the type that it starts with, since a walk goes round it; "
+                f"try {','.join(path + path[-2::-1])}",
+            )
         if self.algorithm == "mf":
             require(self.dim >= 3, "--algorithm mf needs a --dim of 3 or more: two columns hold the biases")
             require(not self.half_life, "--half-life would change the ratings of --algorithm mf; use --since")
@@ -173,10 +227,15 @@ def _read_config(file: Path) -> dict[str, Any]:
     if document is None:
         return {}
     require(isinstance(document, yaml.MappingNode), f"{file} should hold lines of `setting: value`")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in document.value:
         name, line = str(key.value).replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
         require(name not in values, f"{line}: {name} is set twice")
+        if name == "metapath" and isinstance(value, yaml.SequenceNode):
+            paths = [path.value for path in value.value]
+            require(all(isinstance(path, str) for path in paths), f'{line}: write each metapath like "a,b,a"')
+            values[name] = paths
+            continue
         require(isinstance(value, yaml.ScalarNode), f"{line}: {name} takes a single value")
         values[name] = None if value.tag.endswith(":null") else value.value
     return values

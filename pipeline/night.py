@@ -47,7 +47,8 @@ class Night:
             own, target = inspect(embeddings, list(model.vectors), self._share).shared_with(self._before)
             self._aligned = len(own) > 0
             if self._aligned:
-                rotation = best_rotation(*(side.reshape(-1, self._settings.dim) for side in (own, target)))
+                own, target = (side.reshape(-1, self._settings.dim) for side in (own, target))
+                rotation = best_rotation(own, target, model.cuts)
                 embeddings = rotated(embeddings, list(model.vectors), rotation)
                 state = rotated(state, [name for name in model.turning if name in state.columns], rotation)
         claims.clear(self._run)

@@ -32,13 +32,13 @@ def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None = Non
         return [vector_column(values.sum(axis=1) + (0 if near is None else smooth * near))]
 
     keys = nodes.table.select(*nodes.key_columns, "index")
-    return _pull(keys, link, store, "vector array<float>", make, graph if smooth else None).drop("index")
+    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None).drop("index")
 
 
 def state(nodes: Nodes, link: TierLink, store: str, graph: str | None = None) -> DataFrame:
     """All that training needs to go on from here, by the user's ids."""
     keys = nodes.table.select(*nodes.key_columns, "fingerprint", "index")
-    return _pull(keys, link, store, STATE_FIELDS + (", near binary" if graph else ""), state_columns, graph).drop(
+    return with_rows(keys, link, store, STATE_FIELDS + (", near binary" if graph else ""), state_columns, graph).drop(
         "index"
     )
 
@@ -47,7 +47,7 @@ def pull_rows(link: TierLink, store: str, nodes: int) -> DataFrame:
     """The state by `index`."""
     spark = SparkSession.active()
     indexes = spark.range(0, nodes, 1, partitions_for(spark, nodes)).select(sql.col("id").cast("int").alias("index"))
-    return _pull(indexes, link, store, STATE_FIELDS, state_columns)
+    return with_rows(indexes, link, store, STATE_FIELDS, state_columns)
 
 
 def push_rows(
@@ -74,7 +74,9 @@ def state_columns(values: np.ndarray, history: np.ndarray, near: np.ndarray | No
     return rows + ([] if near is None else [binary_column(near.astype(np.float16))])
 
 
-def _pull(keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None) -> DataFrame:
+def with_rows(
+    keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None
+) -> DataFrame:
     """`keys`, with the columns `added` that `make` builds from the rows at `index`."""
     fields = StructType.fromDDL(added)
     assert isinstance(fields, StructType)

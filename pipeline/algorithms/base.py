@@ -22,6 +22,7 @@ class Model:
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
     warm: bool = False  # whether it started from `context.previous`; if not, a refresh rotates it onto that run's space
     turning: tuple[str, ...] = ("u", "v", "near")  # the columns of `state` that such a rotation turns too, if present
+    cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; it turns each part on its own
 
 
 class Algorithm(Protocol):

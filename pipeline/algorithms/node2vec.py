@@ -1,5 +1,7 @@
 """node2vec, and DeepWalk as its case p = q = 1: walks on the tier, streamed into skip-gram."""
 
+from collections.abc import Callable
+
 from pyspark.sql import DataFrame
 
 from psembed.pipeline.algorithms.base import Model
@@ -13,25 +15,29 @@ from psembed.spark_jobs.ingest.graph import build_graph
 from psembed.spark_jobs.ingest.push import graph_spec, push_graph
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
+from psembed.spark_jobs.training.lane import Lane
 from psembed.spark_jobs.walks.table import walk_table
 from psembed.spark_jobs.walks.walker import Walker
 
 
 class Node2Vec:
+    """A subclass that walks the graph in another way replaces `_walker`, or `_corpus` if that needs the tier."""
+
     def __init__(self, table: EdgeTable, settings: Settings) -> None:
         self._settings, self._graph = settings, build_graph(table, settings.directed, settings.repeats)
         self._walker = Walker(settings.walk_length, settings.p, settings.q, settings.seed)
         self._walks = self._graph.nodes.count * settings.walks_per_node
+        self._make_lane: Callable[..., Lane] = Lane
         self.facts, self.fingerprint = self._graph.facts, self._graph.nodes.fingerprint
 
     def needs_to_walk(self, servers: int) -> Needs:
         graph, settings = self._graph, self._settings
         pushed = (graph.nodes.count * 21 + graph.entries * (12 if graph.weighted else 4)) * settings.replicas
-        traffic = {"push": pushed, "walk": self._walks * (settings.walk_length - 1) * self._walker.bytes_per_step}
+        traffic = {"push": pushed, "walk": self._walks * (self._walker.length - 1) * self._walker.bytes_per_step}
         return Needs({"graph": graph_spec(graph, servers, settings.replicas)}, traffic)
 
     def needs(self, servers: int, workers: int) -> Needs:
-        length, walking = self._settings.walk_length, self.needs_to_walk(servers)
+        length, walking = self._walker.length, self.needs_to_walk(servers)
         training = skipgram_needs(
             self._settings, self._graph.nodes.count, self._walks * length, length, servers, workers
         )
@@ -41,12 +47,15 @@ class Node2Vec:
         return walk_table(self._graph.nodes, context.link, self._push(context, job, needs), self._walker, self._walks)
 
     def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
-        nodes = self._graph.nodes
-        corpus = GraphWalks(context.link, self._push(context, job, needs), self._walker, self._walks, nodes.type_sizes)
-        return train_skipgram(context, job, needs, checkpoints, nodes, corpus, graph=corpus.store)
+        nodes, corpus = self._graph.nodes, self._corpus(context, job, needs)
+        return train_skipgram(context, job, needs, checkpoints, nodes, corpus, corpus.store, self._make_lane)
 
     def release(self) -> None:
         self._graph.release()
+
+    def _corpus(self, context: Context, job: Job, needs: Needs) -> GraphWalks:
+        store = self._push(context, job, needs)
+        return GraphWalks(context.link, store, self._walker, self._walks, self._graph.nodes.type_sizes)
 
     def _push(self, context: Context, job: Job, needs: Needs) -> str:
         with context.stage("push"):

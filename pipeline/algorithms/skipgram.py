@@ -1,5 +1,7 @@
 """Skip-gram as a stage of any algorithm that has walks, and on the user's own sequences."""
 
+from collections.abc import Callable
+
 from pyspark.sql import DataFrame
 
 from psembed.pipeline.algorithms.base import Model
@@ -17,6 +19,7 @@ from psembed.spark_jobs.ingest.numbering import Nodes
 from psembed.spark_jobs.refresh.focus import Focus, FocusedWalks
 from psembed.spark_jobs.refresh.warm import warm_start
 from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
+from psembed.spark_jobs.training.lane import Lane
 from psembed.spark_jobs.training.recipe import IN_FLIGHT_SHARE
 from psembed.spark_jobs.training.rounds import Training
 from psembed.spark_jobs.training.sequences import Sequences
@@ -45,6 +48,7 @@ def train_skipgram(
     nodes: Nodes,
     corpus: Corpus,
     graph: str | None = None,
+    make_lane: Callable[..., Lane] = Lane,
 ) -> Model:
     """With the store of the nodes' `graph`, the vectors are smoothed, and walks on the tier start warm in a refresh."""
     settings, link = context.settings, context.link
@@ -56,7 +60,7 @@ def train_skipgram(
         if changes:
             focus = Focus(corpus, changes.mean)
             corpus, share = FocusedWalks(focus, changes), focus.share
-    training = Training(link, store, corpus, checkpoints, context.workers, share)
+    training = Training(link, store, corpus, checkpoints, context.workers, share, make_lane=make_lane)
     slices = SlicesClient(context.tier, store)
 
     def gauge() -> Reading | None:

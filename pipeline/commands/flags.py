@@ -52,6 +52,8 @@ def _option(name: str, field: FieldInfo) -> Any:
     kinds, about = get_args(field.annotation) or (field.annotation,), str(field.description)
     if bool in kinds:
         return click.option(f"{flag(name)}/{flag(f'no_{name}')}", default=None, help=about)
+    if get_origin(field.annotation) is tuple:
+        return click.option(flag(name), metavar="TEXT", multiple=True, callback=lambda _, __, v: v or None, help=about)
     if field.default is not None:
         about += f"  [default: {field.default}]"
     if get_origin(field.annotation) is Literal:

@@ -50,6 +50,10 @@ class GraphClient:
         spec = tier.layout(store).store.spec
         self.nodes, self.weighted, self._partitions = spec.graph.nodes, spec.graph.weighted, spec.partitions
 
+    def beside(self, store: str) -> "GraphClient":
+        """A client of another graph on the same connection."""
+        return GraphClient(self._tier, store)
+
     def push_degrees(self, nodes: np.ndarray, degrees: np.ndarray, sinks: np.ndarray) -> None:
         for block in blocks(len(nodes), 9):
             requests = {

@@ -1,9 +1,10 @@
 """LINE on one column slice: partial dot products for edges, and the update from their sums.
 
-`rows` and `history` are as in `skipgram`. A batch is `edges[edge] = (source, target)`, cut into pieces by `lengths`,
+`rows` and `history` are as in `skipgram`. A batch is `edges[:, edge] = (source, target)`, cut into pieces by `lengths`,
 and `negatives[piece]`. `parts[piece]` is the first of the slice's columns that the piece trains, their number, and
 the matrix that holds targets and negatives: U for first-order proximity, V for second-order. An edge has SLOTS
-products of its source's U row: one with each negative, then one with its target.
+products of its source's U row: one with each negative, then one with its target. In first-order columns V is
+kept equal to U, so that U + V is a node's vector in every column.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ U, V = 0, 1
 _SIGMOID = (1 / (1 + np.exp(-np.arange(256).astype(np.int8) / STEPS_PER_LOGIT))).astype(F)
 
 
-@inline
+@kernel
 def _gather(rows: Any, nodes: Any, matrix: int, first: int, columns: int) -> Any:
     """Some columns of the nodes' rows, padded with zeros to whole tiles and cache lines."""
     out = np.zeros((-(-len(nodes) // TILE) * TILE, -(-columns // LINE) * LINE), F)
@@ -50,15 +51,15 @@ def dots(
     rows: np.ndarray, edges: np.ndarray, lengths: np.ndarray, negatives: np.ndarray, parts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """This slice's part of every slot's dot product, as int8 multiples of one scale a piece."""
-    out, scales = np.zeros(len(edges) * EDGE_SLOTS, np.int8), np.zeros(len(lengths), F)
+    out, scales = np.zeros(edges.shape[1] * EDGE_SLOTS, np.int8), np.zeros(len(lengths), F)
     end, sums = 0, np.zeros(LINE, F)
     for piece in range(len(lengths)):
         n, first, columns, matrix = wide(lengths[piece]), parts[piece, 0], parts[piece, 1], parts[piece, 2]
         start, end = end, end + n
         if not columns:
             continue
-        u = _gather(rows, edges[start:end, 0], U, first, columns)
-        v = _gather(rows, edges[start:end, 1], matrix, first, columns)
+        u = _gather(rows, edges[0, start:end], wide(U), first, columns)
+        v = _gather(rows, edges[1, start:end], matrix, first, columns)
         noise, width = _gather(rows, negatives[piece], matrix, first, columns), u.shape[1]
         noise_t, part = np.empty((width, NEGATIVES), F), np.zeros(len(u) * EDGE_SLOTS, F)
         for k in range(0, NEGATIVES, LANES):
@@ -79,15 +80,17 @@ def dots(
     return out, scales
 
 
-@inline
+@kernel
 def _adagrad(rows: Any, history: Any, nodes: Any, matrix: int, part: Any, steps: Any, rate: Any, gain: Any) -> None:
-    first, columns, width = part[0], part[1], steps.shape[1]
+    first, columns, mirrored, width = part[0], part[1], part[2] == U, steps.shape[1]
     for i in range(len(nodes)):
         node = at(nodes[i])
         total = history[node, matrix] + squared_length(steps, i * width, width) * gain
         history[node, matrix], factor = total, rate / np.sqrt(total)
         for c in range(columns):
             rows[node, at(matrix), at(first + c)] += factor * steps[at(i), at(c)]
+        for c in range(first, first + columns * mirrored):
+            rows[node, V, at(c)] = rows[node, U, at(c)]
 
 
 @kernel
@@ -114,8 +117,8 @@ def adjust(
         start, end = end, end + n
         if not columns:
             continue
-        sources, targets = edges[start:end, 0], edges[start:end, 1]
-        u, v = _gather(rows, sources, U, first, columns), _gather(rows, targets, matrix, first, columns)
+        sources, targets = edges[0, start:end], edges[1, start:end]
+        u, v = _gather(rows, sources, wide(U), first, columns), _gather(rows, targets, matrix, first, columns)
         noise, width = _gather(rows, negatives[piece], matrix, first, columns), u.shape[1]
         errors = np.zeros((len(u), NEGATIVES), F)
         for i in range(n):
@@ -134,6 +137,6 @@ def adjust(
             add_row(step_u, row, -decay, u, row, width)
             add_row(step_v, row, error, u, row, width)
             add_row(step_v, row, -decay, v, row, width)
-        _adagrad(rows, history, sources, U, parts[piece], step_u, rate, gain)
+        _adagrad(rows, history, sources, wide(U), parts[piece], step_u, rate, gain)
         _adagrad(rows, history, targets, matrix, parts[piece], step_v, rate, gain)
         _adagrad(rows, history, negatives[piece], matrix, parts[piece], step_noise, rate, gain)

@@ -34,4 +34,4 @@ def check_edges(opening: pb.OpenSession, request: pb.Batch, nodes: int, dim: int
     before = min(max(cut - columns.start, 0), len(columns))
     orders = np.array([(0, before, U)] * (cut > 0) + [(before, len(columns) - before, V)] * (cut < dim))
     parts = orders[(request.position + np.arange(len(lengths))) % len(orders)]
-    return EdgeBatch(request.position, np.stack(ends, axis=1), lengths, negatives.reshape(-1, NEGATIVES), parts)
+    return EdgeBatch(request.position, np.stack(ends), lengths, negatives.reshape(-1, NEGATIVES), parts)

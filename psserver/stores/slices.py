@@ -96,7 +96,7 @@ class SliceStore(Store):
     def adjust(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, update: pb.Update) -> None:
         """Train on a kept batch, unless another attempt at the same task got there first."""
         slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
-        logits = unpack(update.logits, np.uint8, "logits", len(batch.tokens) * slots)
+        logits = unpack(update.logits, np.uint8, "logits", batch.tokens.shape[-1] * slots)
         progress = self._progress
         with self._progress_lock:
             if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from psembed.psserver.client.graph import GraphClient
@@ -16,24 +17,15 @@ PARTITIONS_PER_SERVER = 4  # so that a server which joins has a share to take
 
 
 def graph_spec(graph: Graph, servers: int, replicas: int) -> StoreSpec:
-    shape = GraphSpec(nodes=graph.nodes.count, entries=graph.entries, weighted=graph.weighted)
+    return spread(GraphSpec(nodes=graph.nodes.count, entries=graph.entries, weighted=graph.weighted), servers, replicas)
+
+
+def spread(shape: GraphSpec, servers: int, replicas: int) -> StoreSpec:
     return StoreSpec(partitions=min(servers * PARTITIONS_PER_SERVER, MAX_PARTITIONS), replicas=replicas, graph=shape)
 
 
 def push_graph(graph: Graph, link: TierLink, store: str) -> None:
-    def degrees(batches: Batches) -> None:
-        with link.connect() as tier:
-            client = GraphClient(tier, store)
-            for batch in batches:
-                client.push_degrees(*(column.to_numpy(zero_copy_only=False) for column in batch.columns))
-
-    def entries(batches: Batches) -> None:
-        with link.connect() as tier:
-            push_lists(GraphClient(tier, store), ([column.to_numpy() for column in batch.columns] for batch in batches))
-
-    nodes = graph.nodes.table
-    run_on_partitions(nodes.select("index", "degree", "sink"), degrees)
-    weight = sql.when(sql.col("sink"), sql.col("inward")).otherwise(sql.col("outward"))
+    nodes, weight = graph.nodes.table, sql.when(sql.col("sink"), sql.col("inward")).otherwise(sql.col("outward"))
     lists = (
         graph.pairs.join(nodes.select("key", sql.col("index").alias("node"), "sink"), "key")
         .where(weight.isNotNull())
@@ -42,13 +34,35 @@ def push_graph(graph: Graph, link: TierLink, store: str) -> None:
         .repartition(partitions_for(nodes.sparkSession, graph.entries), "node")
         .sortWithinPartitions("node", "neighbour")
     )
-    run_on_partitions(lists, entries)
+    push_tables(nodes.select("index", "degree", "sink"), lists, link, store)
+
+
+def push_tables(degrees: DataFrame, lists: DataFrame, link: TierLink, store: str) -> None:
+    """`degrees` has (node, length of its list, whether it is a sink), and `lists` the columns of `push_lists`."""
+
+    def push_degrees(batches: Batches) -> None:
+        with link.connect() as tier:
+            client = GraphClient(tier, store)
+            for batch in batches:
+                client.push_degrees(*(column.to_numpy(zero_copy_only=False) for column in batch.columns))
+
+    def push_entries(batches: Batches) -> None:
+        with link.connect() as tier:
+            push_lists(GraphClient(tier, store), ([column.to_numpy() for column in batch.columns] for batch in batches))
+
+    run_on_partitions(degrees, push_degrees)
+    run_on_partitions(lists, push_entries)
+    seal(link, store)
+
+
+def seal(link: TierLink, store: str) -> None:
+    """Open a graph to queries, if the servers hold all that its spec promised."""
     with link.connect() as tier:
-        counted = GraphClient(tier, store).seal()
-    if counted != (graph.nodes.count, graph.entries):
+        shape, counted = tier.layout(store).store.spec.graph, GraphClient(tier, store).seal()
+    if counted != (shape.nodes, shape.entries):
         raise TierError(
             f"the servers counted {counted[0]:,} nodes and {counted[1]:,} list entries, "
-            f"and Spark {graph.nodes.count:,} and {graph.entries:,}; did the input change during the run?"
+            f"and Spark {shape.nodes:,} and {shape.entries:,}; did the input change during the run?"
         )
 
 

@@ -1,6 +1,6 @@
 """Turning freshly trained vectors onto an earlier run's space, which changes no length and no dot product."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +10,13 @@ from psembed.spark_jobs.tasks import Batches
 from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, float_matrix, vector_column
 
 
-def best_rotation(own: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The orthogonal R that brings own @ R nearest to `target` (orthogonal Procrustes)."""
-    left, _, right = np.linalg.svd(own.T.astype(np.float64) @ target)
-    return (left @ right).astype(np.float32)
+def best_rotation(own: np.ndarray, target: np.ndarray, cuts: Sequence[int] = ()) -> np.ndarray:
+    """The orthogonal R that brings own @ R nearest to `target` (Procrustes), and mixes no columns across a cut."""
+    rotation = np.zeros((own.shape[1],) * 2, np.float32)
+    for part in map(slice, [0, *cuts], [*cuts, None]):
+        left, _, right = np.linalg.svd(own[:, part].T.astype(np.float64) @ target[:, part])
+        rotation[part, part] = left @ right
+    return rotation
 
 
 def rotated(table: DataFrame, columns: Collection[str], rotation: np.ndarray) -> DataFrame:

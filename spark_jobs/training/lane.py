@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class LaneResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Lane:
+    """A subclass with another objective overrides `_message` and `_update`."""
+
+    decay: ClassVar[float] = DECAY
+
     store: str
     recipe: Recipe
     round: int
@@ -51,7 +55,7 @@ class Lane:
         what they have trained, so a copy that took over makes up the updates that it had missed.
         """
         opening = pb.OpenSession(round=self.round, lane=self.number, window=self.recipe.window)
-        opening.range_size, opening.decay = RANGE_SIZE, DECAY
+        opening.range_size, opening.decay = RANGE_SIZE, self.decay
         watch, reached, tokens = LossWatch(), 0, 0
 
         def attempt(layout: Layout) -> bool:
@@ -101,14 +105,17 @@ class Lane:
         return pb.Batch(position=batch.position, tokens=tokens, lengths=lengths, ranges=ranges.tobytes())
 
     def _update(self, batch: Pieces, replies: list[pb.TrainReply], progress: float, watch: LossWatch) -> pb.Update:
-        """The allreduce."""
-        total = np.zeros(len(batch.tokens) * self.recipe.slots, np.float32)
-        for reply in replies:
-            scales = np.frombuffer(reply.scales, np.float32, len(batch.lengths))
-            if not np.isfinite(scales).all():
-                raise diverged("dot products are no longer finite")
-            dots = np.frombuffer(reply.dots, np.int8, len(total))
-            allreduce.add_part(total, dots, scales, batch.lengths, self.recipe.slots)
-        logits = allreduce.round_logits(total).view(np.uint8)
+        logits = summed_logits(replies, batch.lengths, self.recipe.slots)
         loss = watch.add(progress, *allreduce.loss(logits, batch.lengths, self.recipe.window, LOSS_SAMPLE))
         return pb.Update(logits=logits.tobytes(), rate=self.recipe.rate_at(progress), loss=loss)
+
+
+def summed_logits(replies: list[pb.TrainReply], lengths: np.ndarray, slots: int) -> np.ndarray:
+    """The allreduce. The result is int8, viewed as uint8."""
+    total = np.zeros(lengths.sum() * slots, np.float32)
+    for reply in replies:
+        scales = np.frombuffer(reply.scales, np.float32, len(lengths))
+        if not np.isfinite(scales).all():
+            raise diverged("dot products are no longer finite")
+        allreduce.add_part(total, np.frombuffer(reply.dots, np.int8, len(total)), scales, lengths, slots)
+    return allreduce.round_logits(total).view(np.uint8)

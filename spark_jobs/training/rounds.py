@@ -31,6 +31,7 @@ class Training:
     checkpoints: Checkpoints
     workers: Callable[[], int]  # asked before each round, since executors come and go
     warm_share: float | None = None  # of the profile's tokens that the corpus has, if the slices hold a warm start
+    make_lane: Callable[..., Lane] = Lane
     expected_tokens: float = 0
     _lane: Lane | None = None
 
@@ -58,7 +59,7 @@ class Training:
                 slices.write(hubs, None, np.maximum(history, slices.read(hubs)[1]) if self.warm_share else history)
             for number in range(resumed_at, rounds):
                 lanes = recipe.lanes(self.workers()) if self.corpus.elastic else lanes
-                self._lane = Lane(self.store, recipe, number, rounds, 0, lanes)
+                self._lane = self.make_lane(self.store, recipe, number, rounds, 0, lanes)
                 results = self.corpus.train_round(self._lane)
                 slices.flush()
                 peak = max(peak, slices.progress().peak_sessions)

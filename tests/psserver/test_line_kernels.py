@@ -53,6 +53,8 @@ def test_products_and_updates_match_numpy(job, cut, position, first_order):
         for node, gradient in zip(nodes, gradients, strict=True):
             history[node, matrix] += gradient @ gradient / 128
             values[node, matrix, columns] += RATE * gradient / np.sqrt(history[node, matrix])
+            if first_order:
+                values[node, 1, columns] = values[node, 0, columns]
     for found, expected in zip(whole.read(everyone), (values, history), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 

@@ -1,0 +1,1 @@
+"""struc2vec: distances between degree sequences, and the multilayer graph that they make."""

@@ -1,0 +1,48 @@
+"""LINE's samples of edges, in the shape of walks, so that they are profiled, dealt and refreshed like walks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.specs import MAX_WALKERS
+from psembed.psserver.wire.graph_pb2 import StepRequest
+from psembed.spark_jobs.training.recipe import piece_length
+from psembed.spark_jobs.walks.walker import Walker, Walks
+
+PIECE_EDGES = piece_length(1) // 2  # that share their negatives
+
+
+@dataclass(frozen=True)
+class EdgeSampler(Walker):
+    """A "walk" is source, target, source, target and so on, of length // 2 edges drawn apart, each by its weight.
+
+    The nodes are dealt into groups. The graph in `sources` lists each group's nodes by the weight of their outward
+    edges, and `shares` is the groups' parts of all weight. So a draw is a group, a step there, and a step in the graph.
+    """
+
+    sources: str = ""
+    shares: tuple[float, ...] = ()
+
+    def walk(
+        self, graph: GraphClient, first: int, count: int, *, enter_sinks: bool = True, starts: np.ndarray | None = None
+    ) -> Walks:
+        """With `starts`, the sources are those, spread over all the walks. A sink gives an edge into itself."""
+        each, random = self.length // 2, np.random.default_rng([self.seed, first])
+        if starts is None:
+            groups = random.permutation(
+                np.repeat(range(len(self.shares)), random.multinomial(count * each, self.shares))
+            )
+            sources = self._step(graph.beside(self.sources), groups, first * each, 0)
+        else:
+            sources = random.permutation(np.repeat(starts, each))
+        targets = self._step(graph, sources, first * each, 1)
+        edges = np.column_stack([np.where(targets < 0, ~targets, sources), np.where(targets < 0, sources, targets)])
+        return Walks(edges.ravel().astype(np.int32), np.full(count, 2 * each))
+
+    def _step(self, graph: GraphClient, nodes: np.ndarray, first: int, draw: int) -> np.ndarray:
+        found = []
+        for start in range(0, len(nodes), MAX_WALKERS):
+            header, own = StepRequest(seed=self.seed, first_walk=first + start, draw=draw), nodes[start:][:MAX_WALKERS]
+            found.append(graph.step(header, {"nodes": own, "walkers": np.arange(len(own))}).nodes)
+        return np.concatenate(found)
