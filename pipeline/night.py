@@ -1,6 +1,7 @@
 """One run's tables between training and publishing: aligned, written, checked by the gates, and joined by old nodes."""
 
 import logging
+import zlib
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +40,9 @@ class Night:
         if refresh:
             context.sift = self._sift
         if base and not (self._settings.cold or base.later):
-            context.previous = Previous(self._table(base.run, "state"), run.checkpoints)
+            context.previous = Previous(
+                self._table(base.run, "state"), run.checkpoints, zlib.crc32(base.run.id.encode())
+            )
 
     def write(self, model: Model, nodes: int) -> None:
         embeddings, state, self._nodes = model.embeddings, model.state, nodes

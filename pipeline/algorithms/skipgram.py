@@ -16,7 +16,7 @@ from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.spark_jobs import export
 from psembed.spark_jobs.checkpoints import Checkpoints
 from psembed.spark_jobs.ingest.numbering import Nodes
-from psembed.spark_jobs.refresh.focus import Focus, FocusedWalks
+from psembed.spark_jobs.refresh.focus import WARM_RATE, FocusedWalks
 from psembed.spark_jobs.refresh.warm import warm_start
 from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
 from psembed.spark_jobs.training.lane import Lane
@@ -58,8 +58,8 @@ def train_skipgram(
         with context.stage("warm start"):
             changes = warm_start(context.previous, nodes, link, graph, store)
         if changes:
-            focus = Focus(corpus, changes.mean)
-            corpus, share = FocusedWalks(focus, changes), focus.share
+            corpus = FocusedWalks(corpus, changes, context.previous.salt)
+            share = corpus.focus.share
     training = Training(link, store, corpus, checkpoints, context.workers, share, make_lane=make_lane)
     slices = SlicesClient(context.tier, store)
 
@@ -68,8 +68,9 @@ def train_skipgram(
             return Reading(seen[0], seen[0] * training.expected_tokens, "tokens", f"loss {seen[1]:.3f}")
         return None
 
+    rate = (settings.learning_rate or LEARNING_RATE) * (WARM_RATE if changes else 1)
     with context.stage("train", gauge):
-        figures = training.run(settings.window, settings.learning_rate or LEARNING_RATE, settings.seed)
+        figures = training.run(settings.window, rate, settings.seed)
     figures["slices"] = needs.stores["vectors"].partitions
     if changes:
         figures["changed"] = changes.nodes

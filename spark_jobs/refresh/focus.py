@@ -1,4 +1,8 @@
-"""The walks of a refresh: a share of a cold run's, and short ones from the nodes that changed."""
+"""The walks of a refresh: a share of a cold run's, and triples around the nodes that changed.
+
+A triple is a node between two of its neighbours. Most of a longer walk from the node would train other nodes: it
+takes more tokens to place the node as well, and moves vectors that should stay.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,54 +19,68 @@ from psembed.spark_jobs.training.corpus import GraphWalks
 from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
 from psembed.spark_jobs.training.profile import Profile
 from psembed.spark_jobs.training.recipe import cut_into_pieces
-from psembed.spark_jobs.walks.walker import Walks
+from psembed.spark_jobs.walks.walker import Walker, Walks
 
-LEAST_SHARE = 0.14  # of a cold run's walks; the nodes' mean change adds to it
-SHORT_SHARE = 0.25  # of a walk's length
+# Shares of a cold run's tokens. The nodes' mean need adds to the first.
+LEAST_WALKS, MOST_TRIPLES = 0.11, 0.08
+WARM_RATE = 0.7  # of a cold run's learning rate
 
 
 @dataclass(frozen=True)
 class Focus:
-    """A node starts as many short walks as it would start walks in a cold run, times its change."""
-
     cold: GraphWalks
-    mean_change: float
+    cold_tokens: float
+    mean_need: float
 
     @property
-    def ordinary(self) -> int:
-        return math.ceil(self.cold.total * min(1, LEAST_SHARE + self.mean_change))
+    def walks(self) -> int:
+        return math.ceil(self.cold.total * min(1, LEAST_WALKS + self.mean_need))
 
     @property
-    def short_length(self) -> int:
-        return max(2, round(self.cold.walker.length * SHORT_SHARE))
+    def triples(self) -> float:
+        """A wholly changed node gets one for each time that a cold run's walks would pass it."""
+        return self.cold_tokens * min(MOST_TRIPLES / 3, self.mean_need)
 
     @property
     def share(self) -> float:
         """Of a cold run's tokens."""
-        return self.ordinary / self.cold.total + self.mean_change * self.short_length / self.cold.walker.length
+        return self.walks / self.cold.total + 3 * self.triples / self.cold_tokens
 
-    def train_lane(self, tier: Tier, lane: Lane, nodes: np.ndarray, change: np.ndarray) -> LaneResult:
-        """`nodes` are this lane's part of those that changed, the same in every round."""
+    def train_lane(self, tier: Tier, lane: Lane, nodes: np.ndarray, need: np.ndarray) -> LaneResult:
+        """`nodes` are this lane's part of those that changed."""
         cold, graph, walker = self.cold, GraphClient(tier, self.cold.store), self.cold.walker
-        share, short = lane.round * lane.lanes + lane.number, replace(walker, length=self.short_length)
-        first, end = (self.ordinary * k // (lane.rounds * lane.lanes) for k in (share, share + 1))
-        random, order = np.random.default_rng([walker.seed, lane.number]), np.argsort(nodes)
-        counts = (change[order] * (cold.total / graph.nodes) + random.random(len(nodes))).astype(int)
-        starts = random.permutation(np.repeat(nodes[order], counts))[lane.round :: lane.rounds]
-        parts = max(1, math.ceil((end - first + len(starts)) / walker.chunk))
-        stride = (math.ceil((end - first) / parts) + math.ceil(len(starts) / parts)) * cold.pieces_each(lane)
+        share, order = lane.round * lane.lanes + lane.number, np.argsort(nodes)
+        first, end = (self.walks * k // (lane.rounds * lane.lanes) for k in (share, share + 1))
+        nodes, ends = nodes[order], np.cumsum(need[order], dtype=np.float64)
+        wanted = self.triples * ends[-1] / (self.mean_need * graph.nodes * lane.rounds) if ends.any() else 0
+        parts = max(1, math.ceil((end - first + wanted) / walker.chunk))
+        count = math.ceil(wanted / parts)
+        stride = (math.ceil((end - first) / parts) + count) * cold.pieces_each(lane)
 
         def feed(position: int) -> Iterator[Pieces]:
             for part in range(position // stride, parts) if stride else ():
+                random = np.random.default_rng([walker.seed, share, part])
                 low, high = (first + (end - first) * k // parts for k in (part, part + 1))
                 made = [walker.walk(graph, low, high - low, enter_sinks=True)] if high > low else []
-                if len(own := starts[part::parts]):
-                    number = cold.total + (share << 32) + part * stride
-                    made.append(short.walk(graph, number, len(own), enter_sinks=True, starts=own))
-                walks = mixed(made, np.random.default_rng([walker.seed, share, part]))
+                if count:
+                    centres = nodes[np.searchsorted(ends, (np.arange(count) + random.random()) / count * ends[-1])]
+                    made.append(triples_around(centres, walker, graph, cold.total + (share << 32) + 2 * part * count))
+                walks = mixed(made, random)
                 yield Pieces(part * stride, walks.tokens, cut_into_pieces(walks.lengths, lane.recipe.window))
 
         return lane.train(tier, feed, parts * stride)
+
+
+def triples_around(centres: np.ndarray, walker: Walker, graph: GraphClient, first: int) -> Walks:
+    """Two walks of one step from each centre, joined. A step that `walker` cannot take is left out."""
+    sides = []
+    for number in first, first + len(centres):
+        tokens, lengths = replace(walker, length=2).walk(graph, number, len(centres), enter_sinks=True, starts=centres)
+        ends = np.cumsum(lengths)
+        sides.append(np.where(tokens[ends - 1] == centres, tokens[ends - lengths], tokens[ends - 1]))
+    rows = np.stack([sides[0], centres, sides[1]], axis=1).astype(np.int32)
+    made = (rows != centres[:, None]) | [False, True, False]
+    return Walks(rows[made], np.count_nonzero(made, axis=1))
 
 
 def mixed(sets: list[Walks], random: np.random.Generator) -> Walks:
@@ -73,19 +91,21 @@ def mixed(sets: list[Walks], random: np.random.Generator) -> Walks:
     return Walks(tokens[np.arange(len(tokens)) + np.repeat(moves, lengths[order])], lengths[order])
 
 
-@dataclass(frozen=True)
 class FocusedWalks:
-    focus: Focus
-    changes: Changes
-    elastic: bool = True
+    elastic = True
+
+    def __init__(self, cold: GraphWalks, changes: Changes, salt: int) -> None:
+        """The salt differs from night to night, or a graph that stands still would be taught the same few walks."""
+        self._profile, self._changes = cold.profile(), changes
+        tonight = replace(cold, walker=replace(cold.walker, seed=cold.walker.seed ^ salt))
+        self.focus = Focus(tonight, self._profile.tokens, changes.mean_need)
 
     def profile(self) -> Profile:
         """A cold run's, so that negatives and batches are those that the rows were trained with."""
-        return self.focus.cold.profile()
+        return self._profile
 
     def positions(self, lane: Lane) -> int:
-        walks = self.focus.ordinary + int(self.focus.cold.total * self.changes.mean)
-        return walks * self.focus.cold.pieces_each(lane) // lane.rounds
+        return int(self.focus.walks + self.focus.triples) * self.focus.cold.pieces_each(lane) // lane.rounds
 
     def train_round(self, lane: Lane) -> list[LaneResult]:
         focus = self.focus
@@ -93,11 +113,11 @@ class FocusedWalks:
         def work(batches: Batches) -> LaneResult:
             rows, context = [[column.to_numpy() for column in batch.columns] for batch in batches], TaskContext.get()
             assert context
-            nodes, change = map(np.concatenate, zip([np.zeros(0, np.int32), np.zeros(0)], *rows, strict=True))
+            nodes, need = map(np.concatenate, zip([np.zeros(0, np.int32), np.zeros(0)], *rows, strict=True))
             with focus.cold.link.connect() as tier:
-                return focus.train_lane(tier, replace(lane, number=context.partitionId()), nodes, change)
+                return focus.train_lane(tier, replace(lane, number=context.partitionId()), nodes, need)
 
-        table = self.changes.table
-        # A row of no change, because Spark runs no task at all on a table that it finds empty.
+        table = self._changes.table
+        # A row of no need, because Spark runs no task at all on a table that it finds empty.
         padded = table.union(table.sparkSession.range(0, 1, 1, 1).selectExpr("int(id)", "float(0)"))
         return run_on_partitions(padded.repartition(lane.lanes, "index"), work)

@@ -32,12 +32,15 @@ UNMEASURED_CHANGE = 0.2  # of a node whose edges differ, where the previous run 
 class Previous:
     state: DataFrame
     scratch: Place  # a folder that every executor can reach
+    salt: int  # for tonight's seeds
 
 
 class Changes(NamedTuple):
-    table: DataFrame  # `index` and `change`, from above 0 to 1, of the nodes that are new or have changed
+    """A node's need of training is its change squared, times its degree over the mean degree."""
+
+    table: DataFrame  # `index` and `need` of the nodes that are new or have changed
     nodes: int
-    mean: float  # over all nodes
+    mean_need: float  # over all nodes, so from 0 to 1
 
 
 def measure_change(now: np.ndarray, then: np.ndarray) -> np.ndarray:
@@ -66,10 +69,11 @@ def forgetting(history: np.ndarray) -> np.ndarray:
 
 def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, store: str) -> Changes | None:
     """Load the slices in `store`. None if the two graphs have no node in common, and nothing was loaded."""
-    own, state = nodes.table.select(*nodes.key_columns, "index", "fingerprint"), previous.state
+    facts = "index", "fingerprint", "degree"
+    own, state = nodes.table.select(*nodes.key_columns, *facts), previous.state
     near = sql.col("near") if "near" in state.columns else sql.lit(None).cast("binary")
     old = state.select(text_key(state), *STATE_COLUMNS, near.alias("near"), sql.col("fingerprint").alias("then"))
-    both = own.select(text_key(own), "index", "fingerprint").join(old, "text_key", "left").drop("text_key").persist()
+    both = own.select(text_key(own), *facts).join(old, "text_key", "left").drop("text_key").persist()
     try:
         if not push_rows(both.where("u is not null").select("index", *STATE_COLUMNS), link, store, forgetting):
             return None
@@ -81,9 +85,12 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
         both.unpersist()
     rows = read_parquet(own.sparkSession, folder)
     count = push_rows(rows, link, store)
-    table = rows.select("index", "change")
+    need = sql.col("change") ** 2 * sql.col("degree") * (nodes.count / nodes.total("entries"))
+    table = rows.select("index", need.cast("float").alias("need"))
     total = sum(run_on_partitions(table, lambda batches: sum(batch[1].to_numpy().sum() for batch in batches)))
-    return Changes(table, count, round(float(total) / nodes.count, 4))
+    return Changes(
+        table, count, float(f"{total / nodes.count:.3g}")
+    )  # the same in a resumed run, whatever the sum's order
 
 
 def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str) -> DataFrame:
@@ -97,14 +104,11 @@ def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str)
                 if (known := batch["near"].is_valid().to_numpy(zero_copy_only=False)).any():
                     then = binary_matrix(batch["near"].drop_null(), np.float16).astype(np.float32)
                     change[known] = measure_change(neighbour_means(graph, slices, nodes[known]), then)
-                nodes, change = nodes[change > 0], change[change > 0]
-                if len(nodes):
-                    columns = [
-                        pa.array(nodes),
-                        pa.array(change),
-                        *state_columns(*restarted(graph, slices, nodes, change)),
-                    ]
-                    yield pa.RecordBatch.from_arrays(columns, ["index", "change", *STATE_COLUMNS])
+                if (kept := change > 0).any():
+                    rows = state_columns(*restarted(graph, slices, nodes[kept], change[kept]))
+                    columns = [pa.array(nodes[kept]), pa.array(change[kept]), batch["degree"].filter(kept), *rows]
+                    yield pa.RecordBatch.from_arrays(columns, ["index", "change", "degree", *STATE_COLUMNS])
 
-    differing = both.select("index", assumed.cast("float").alias("change"), "near").where("change is not null")
-    return differing.mapInArrow(find, f"index int, change float, {STATE_FIELDS}")
+    differing = both.withColumn("change", assumed.cast("float")).where("change is not null")
+    columns = differing.selectExpr("index", "change", "degree", "near")
+    return columns.mapInArrow(find, f"index int, change float, degree long, {STATE_FIELDS}")
