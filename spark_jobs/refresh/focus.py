@@ -19,7 +19,7 @@ from psembed.spark_jobs.training.corpus import GraphWalks
 from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
 from psembed.spark_jobs.training.profile import Profile
 from psembed.spark_jobs.training.recipe import cut_into_pieces
-from psembed.spark_jobs.walks.walker import Walker, Walks
+from psembed.spark_jobs.walks.walker import Walks
 
 # Shares of a cold run's tokens. The nodes' mean need adds to the first.
 LEAST_WALKS, MOST_TRIPLES = 0.11, 0.08
@@ -64,23 +64,11 @@ class Focus:
                 made = [walker.walk(graph, low, high - low, enter_sinks=True)] if high > low else []
                 if count:
                     centres = nodes[np.searchsorted(ends, (np.arange(count) + random.random()) / count * ends[-1])]
-                    made.append(triples_around(centres, walker, graph, cold.total + (share << 32) + 2 * part * count))
+                    made.append(walker.around(graph, cold.total + (share << 32) + 2 * part * count, centres))
                 walks = mixed(made, random)
                 yield Pieces(part * stride, walks.tokens, cut_into_pieces(walks.lengths, lane.recipe.window))
 
         return lane.train(tier, feed, parts * stride)
-
-
-def triples_around(centres: np.ndarray, walker: Walker, graph: GraphClient, first: int) -> Walks:
-    """Two walks of one step from each centre, joined. A step that `walker` cannot take is left out."""
-    sides = []
-    for number in first, first + len(centres):
-        tokens, lengths = replace(walker, length=2).walk(graph, number, len(centres), enter_sinks=True, starts=centres)
-        ends = np.cumsum(lengths)
-        sides.append(np.where(tokens[ends - 1] == centres, tokens[ends - lengths], tokens[ends - 1]))
-    rows = np.stack([sides[0], centres, sides[1]], axis=1).astype(np.int32)
-    made = (rows != centres[:, None]) | [False, True, False]
-    return Walks(rows[made], np.count_nonzero(made, axis=1))
 
 
 def mixed(sets: list[Walks], random: np.random.Generator) -> Walks:

@@ -27,18 +27,22 @@ class EdgeSampler(Walker):
     def walk(
         self, graph: GraphClient, first: int, count: int, *, enter_sinks: bool = True, starts: np.ndarray | None = None
     ) -> Walks:
-        """With `starts`, the sources are those, spread over all the walks. A sink gives an edge into itself."""
+        """A walk of edges has no start."""
+        assert starts is None
         each, random = self.length // 2, np.random.default_rng([self.seed, first])
-        if starts is None:
-            groups = random.permutation(
-                np.repeat(range(len(self.shares)), random.multinomial(count * each, self.shares))
-            )
-            sources = self._step(graph.beside(self.sources), groups, first * each, 0)
-        else:
-            sources = random.permutation(np.repeat(starts, each))
-        targets = self._step(graph, sources, first * each, 1)
+        groups = random.permutation(np.repeat(range(len(self.shares)), random.multinomial(count * each, self.shares)))
+        return self._edges(graph, self._step(graph.beside(self.sources), groups, first * each, 0), first)
+
+    def around(self, graph: GraphClient, first: int, centres: np.ndarray) -> Walks:
+        """Three edges from every two centres: as many tokens as their triples would have."""
+        sources = np.random.default_rng([self.seed, first]).permutation(np.r_[centres, centres[::2]])
+        return self._edges(graph, sources, first)
+
+    def _edges(self, graph: GraphClient, sources: np.ndarray, first: int) -> Walks:
+        """One from each source. A sink gives an edge into itself."""
+        targets = self._step(graph, sources, first * (self.length // 2), 1)
         edges = np.column_stack([np.where(targets < 0, ~targets, sources), np.where(targets < 0, sources, targets)])
-        return Walks(edges.ravel().astype(np.int32), np.full(count, 2 * each))
+        return Walks(edges.ravel().astype(np.int32), np.diff(np.r_[0 : edges.size : self.length, edges.size]))
 
     def _step(self, graph: GraphClient, nodes: np.ndarray, first: int, draw: int) -> np.ndarray:
         found = []

@@ -1,6 +1,6 @@
 """DeepWalk and node2vec walks for thousands of walkers at once, with one request a server a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,17 @@ class Walker:
         by_walk = np.ascontiguousarray(steps.T)
         made = by_walk >= 0
         return Walks(by_walk[made], np.count_nonzero(made, axis=1))
+
+    def around(self, graph: GraphClient, first: int, centres: np.ndarray) -> Walks:
+        """Each centre between two neighbours, found by two walks of one step. They take two numbers a centre."""
+        short, sides = replace(self, length=2), []
+        for number in first, first + len(centres):
+            tokens, lengths = short.walk(graph, number, len(centres), enter_sinks=True, starts=centres)
+            ends = np.cumsum(lengths)
+            sides.append(np.where(tokens[ends - 1] == centres, tokens[ends - lengths], tokens[ends - 1]))
+        rows = np.stack([sides[0], centres, sides[1]], axis=1).astype(np.int32)
+        made = (rows != centres[:, None]) | [False, True, False]
+        return Walks(rows[made], np.count_nonzero(made, axis=1))
 
     def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
         """Fill in steps[1:], which is [step, walker]. Other kinds of walk override this."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from psembed.psserver.client.graph import GraphClient
-from psembed.spark_jobs.refresh.focus import Focus, triples_around
+from psembed.spark_jobs.refresh.focus import Focus
 from psembed.spark_jobs.training.corpus import GraphWalks
 from psembed.spark_jobs.walks.walker import Walker
 from tests.graphs import both_ways, communities, load_graph
@@ -25,7 +25,7 @@ def fed(tier, focus, nodes, need, position=0):
 def test_a_triple_is_its_centre_between_two_neighbours_and_a_sink_between_two_sources(job):
     arcs = np.array([[0, 1], [0, 2], [1, 2], [3, 2], [3, 0]])
     centres = np.repeat(np.arange(4), 50)
-    made = triples_around(centres, Walker(80, 1, 1, 0), GraphClient(job.tier, load_graph(job, arcs)), 0)
+    made = Walker(80, 1, 1, 0).around(GraphClient(job.tier, load_graph(job, arcs)), 0, centres)
     rows = made.tokens.reshape(-1, 3)
     assert (rows[:, 1] == centres).all()
     assert [set(rows[centres == node][:, ::2].ravel()) for node in range(4)] == [{1, 2}, {2}, {0, 1, 3}, {0, 2}]

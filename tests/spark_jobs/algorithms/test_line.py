@@ -22,7 +22,7 @@ def test_edges_are_drawn_by_weight(job):
     assert not seen[matrix == 0].any()
     assert chisquare(seen[matrix > 0], matrix[matrix > 0] / matrix.sum() * 1500 * 64).pvalue > 1e-4
 
-    edges = sampler.walk(graph, 0, 1, starts=np.array([4])).tokens.reshape(-1, 2)
+    edges = sampler.around(graph, 0, np.full(77, 4)).tokens.reshape(-1, 2)
     assert (edges[:, 1] == 4).all()
     assert matrix[tuple(edges.T)].all()
 
