@@ -1,6 +1,7 @@
 """Timing whole commands, from launch to exit."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from psembed.pipeline.config import flag
-from psembed.pipeline.runs import Run
-from psembed.spark_jobs.storage import LocalPlace
+
+PSEMBED = Path(sys.prefix, "bin/psembed")
 
 
 def timed(*command: object) -> tuple[float, str]:
@@ -20,8 +21,21 @@ def timed(*command: object) -> tuple[float, str]:
     return time.perf_counter() - began, done.stderr
 
 
+def probe(name: str, *arguments: object, **environment: str) -> dict[str, Any]:
+    """The figures that a module of `probes` prints."""
+    command = [sys.executable, "-m", f"benchmarks.probes.{name}", *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
+
+
+def flags(settings: dict[str, object]) -> list[str]:
+    return [f"{flag(name)}={value}" for name, value in settings.items()]
+
+
+def published(out: Path) -> Path:
+    return out / "runs" / (out / "LATEST").read_text().strip()
+
+
 def run_psembed(edges: Path, out: Path, **settings: object) -> tuple[float, dict[str, Any]]:
     """The seconds and the report of the installed `psembed run`."""
-    flags = [f"{flag(name)}={value}" for name, value in settings.items()]
-    seconds, _ = timed(Path(sys.prefix, "bin/psembed"), "run", edges, "--out", out, *flags)
-    return seconds, json.loads((Run.published(LocalPlace(out)).folder / "report.json").read())
+    seconds, _ = timed(PSEMBED, "run", edges, "--out", out, *flags(settings))
+    return seconds, json.loads((published(out) / "report.json").read_text())

@@ -1,0 +1,1 @@
+"""What each idea of the architecture is measured against. tests/test_baselines.py holds them to the product."""

@@ -1,0 +1,43 @@
+"""Scoring any tool's vectors: by node classification, and by the edges that it was not shown."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_limits
+
+from benchmarks.graphs import Split
+
+SPLITS = 5
+LENGTH = 3
+
+
+def same_length(vectors: pd.DataFrame) -> pd.DataFrame:
+    """Scale acts on the classifier as regularisation, so two tools are compared at one length."""
+    return LENGTH * vectors.div(np.linalg.norm(vectors, axis=1).clip(1e-12), axis=0)
+
+
+@threadpool_limits.wrap(limits=1)
+def micro_f1(vectors: pd.DataFrame, labels: Path) -> float:
+    """As in the DeepWalk paper: fit on half of the nodes, and give each other node as many labels as it has."""
+    pairs = pd.read_csv(labels, sep="\t", dtype=str, keep_default_na=False)
+    table = pd.crosstab(pairs["node"], pairs["label"]) > 0
+    x, y, scores = vectors.reindex(table.index, fill_value=0).to_numpy(), table.to_numpy(), []
+    for seed in range(SPLITS):
+        train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) // 2])
+        known, unknown, odds = x[train], x[test], np.full(y[test].shape, -np.inf)
+        for label in np.flatnonzero(y[train].any(axis=0)):
+            odds[:, label] = LogisticRegression(max_iter=200).fit(known, y[train, label]).decision_function(unknown)
+        guess = (-odds).argsort(axis=1).argsort(axis=1) < y[test].sum(axis=1, keepdims=True)
+        scores.append((guess & y[test]).sum() / y[test].sum())  # precision and recall are equal
+    return round(float(np.mean(scores)), 4)
+
+
+def edge_auc(vectors: pd.DataFrame, split: Split) -> float:
+    """How well the cosine tells the held-out edges from the non-edges."""
+    rows = same_length(vectors).reindex(split.kept.ids, fill_value=0).to_numpy()
+    pairs = np.r_[split.held_out, split.non_edges]
+    scores = np.einsum("ij,ij->i", rows[pairs[:, 0]], rows[pairs[:, 1]])
+    return round(float(roc_auc_score(np.arange(len(pairs)) < len(split.held_out), scores)), 4)

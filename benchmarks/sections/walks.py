@@ -1,0 +1,42 @@
+"""node2vec walks on BlogCatalog at p = q = 0.25: their bytes against Spark joins'. `peers` has their time."""
+
+from benchmarks.baselines import joins
+from benchmarks.cells import Tables, cell, ratio
+from benchmarks.sections.peers import GRAPH, TASK
+from benchmarks.standing import WORKERS, push, standing_job, walk
+from benchmarks.suite import Figures, Results, Suite
+from psembed.pipeline.session import start_spark
+from psembed.spark_jobs.walks.walker import Walker
+
+LENGTH = 10  # since each step is several Spark jobs
+
+
+def measure(suite: Suite) -> None:
+    suite.measure("tier", _on_tier, suite, suite.size(LENGTH, 3))
+    suite.measure("joins", _by_joins, suite, suite.size(LENGTH, 3))
+
+
+def _on_tier(suite: Suite, length: int) -> Figures:
+    graph = suite.graph(GRAPH).by_degree()
+    with standing_job() as job:
+        walks = walk(push(job, graph), Walker(length, TASK.p, TASK.q, 0), TASK.walks * len(graph.ids))
+        return {"steps": walks[:, 1:].size, "bytes": job.tier.peers.traffic["Step"]}
+
+
+def _by_joins(suite: Suite, length: int) -> Figures:
+    graph = suite.graph(GRAPH).by_degree()
+    walks, moved = joins.walk(start_spark(WORKERS), graph.arcs(), TASK.walks * len(graph.ids), length, TASK.p, TASK.q)
+    return {"steps": walks[:, 1:].size, "bytes": sum(moved.values()), **moved}
+
+
+def tables(results: Results) -> Tables:
+    if len(results) < 2:
+        return {}
+    ours, theirs = (results[case] for case in ("tier", "joins"))
+    each = {
+        "On the tier": ours["bytes"] / ours["steps"],
+        "By Spark joins": theirs["bytes"] / theirs["steps"],
+        "The same, before the steps are grouped into walks": theirs["stepping_bytes"] / theirs["steps"],
+    }
+    rows = [[name, cell(moved), ratio(each["On the tier"], moved, ".2f")] for name, moved in each.items()]
+    return {"walks": [["Walks", "Bytes a step", "psembed's share"], *rows]}

@@ -1,0 +1,140 @@
+"""psembed and its peers, each as one whole command from an edge list to a file of vectors."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.commands import published, run_psembed, timed
+from benchmarks.graphs import Graph, power_law_graph
+from benchmarks.standing import push, standing_job, walk
+from benchmarks.suite import CORES, Figures
+from psembed.spark_jobs.walks.walker import Walker
+
+TOOLS = {
+    "psembed": "psembed",
+    "pecanpy": "PecanPy with gensim",
+    "fastnode2vec": "fastnode2vec",
+    "grape": "GRAPE",
+    "mllib": "Spark MLlib's Word2Vec",
+}
+REQUIREMENTS = {
+    "pecanpy": ["pecanpy==2.0.9", "gensim==4.4.0", "numpy<2"],
+    "fastnode2vec": ["fastnode2vec==0.0.7", "gensim==4.4.0"],
+    "grape": ["ensmallen==0.8.100"],
+}
+
+
+class Task(NamedTuple):
+    """What every tool is asked for."""
+
+    walks: int = 10
+    p: float = 1
+    q: float = 1
+    length: int = 80
+    window: int = 10
+    dim: int = 128
+    workers: int = CORES
+
+    def of_walks(self) -> Figures:
+        """As psembed's settings. `repeats` keeps a graph unweighted where it lists an edge both ways."""
+        walks = {"walks_per_node": self.walks, "walk_length": self.length, "p": self.p, "q": self.q}
+        return walks | {"workers": self.workers, "repeats": "max"}
+
+    def of_run(self) -> Figures:
+        return self.of_walks() | {"dim": self.dim, "window": self.window}
+
+
+def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
+    about = {"nodes": len(graph.ids), "edges": len(graph.edges), "walks": task.walks}
+    if tool == "psembed":
+        return about | _psembed(graph.write(work / "edges.tsv"), task, work)
+    if tool == "mllib":  # which makes no walks, so it is given them, and that is not timed
+        walks, _ = make_walks(graph, task)
+        pq.write_table(pa.table({"walk": list(graph.ids[walks])}), work / "walks.parquet")
+        return about | _peer(tool, work / "walks.parquet", task, work)
+    return about | _peer(tool, graph.write(work / "edges.edg", header=False), task, work)
+
+
+def vectors_of(tool: str, work: Path) -> pd.DataFrame:
+    """What the tool wrote last, with a row for each id."""
+    if tool == "psembed":
+        table = pd.read_parquet(published(work / tool) / "embeddings")
+        return pd.DataFrame(np.stack(table["vector"]), index=table["id"].astype(str))
+    saved = np.load(work / f"{tool}.npz")
+    return pd.DataFrame(saved["data"], index=saved["IDs"])
+
+
+def make_walks(graph: Graph, task: Task) -> tuple[np.ndarray, float]:
+    """psembed's walks, and their seconds on a tier that holds the graph and has loaded its kernels."""
+    walker = Walker(task.length, task.p, task.q, 0)
+    with standing_job() as job:
+        client = push(job, graph)
+        walk(client, replace(walker, length=4), 1000)
+        began = time.perf_counter()
+        return walk(client, walker, task.walks * len(graph.ids)), time.perf_counter() - began
+
+
+@cache
+def compile_kernels(work: Path) -> None:
+    """numba keeps them on disk, so only the first run after installing pays for this."""
+    edges = power_law_graph(200, 2000).write(work / "tiny.tsv")
+    shutil.rmtree(work / "tiny", ignore_errors=True)
+    run_psembed(edges, work / "tiny", **Task(walks=1, length=8, p=0.5, q=0.5).of_run())
+
+
+def _psembed(edges: Path, task: Task, work: Path) -> Figures:
+    compile_kernels(work)
+    shutil.rmtree(work / "psembed", ignore_errors=True)
+    seconds, report = run_psembed(edges, work / "psembed", **task.of_run())
+    train = report["stages"]["train"]
+    return {
+        "command_seconds": round(seconds, 2),
+        "training_seconds": train["seconds"],
+        "tokens": report["training"]["tokens"],
+        "bytes_by_call": train["bytes_by_call"],
+        "stages": {name: stage["seconds"] for name, stage in report["stages"].items()},
+    }
+
+
+def _environment(peer: str) -> Path:
+    """Peers need versions of numpy and numba that clash, so each is installed apart. MLlib comes with Spark."""
+    if peer not in REQUIREMENTS:
+        return Path(sys.prefix)
+    folder = Path(sys.prefix, "peers", peer)
+    mark, wanted = folder / "installed", " ".join(REQUIREMENTS[peer])
+    if not mark.exists() or mark.read_text() != wanted:
+        timed(sys.executable, "-m", "venv", folder)
+        timed(folder / "bin/pip", "install", *REQUIREMENTS[peer])
+        mark.write_text(wanted)
+    return folder
+
+
+def _peer(peer: str, source: Path, task: Task, work: Path) -> Figures:
+    """A script in `peers` writes `IDs` and `data` to an .npz file, and prints its own figures as JSON."""
+    script, out = Path(__file__).with_name("peers") / f"run_{peer}.py", work / f"{peer}.npz"
+    command = [_environment(peer) / "bin/python", script, source, out, json.dumps(task._asdict())]
+    out.unlink(missing_ok=True)
+    began, used = time.perf_counter(), _children_seconds()
+    done = subprocess.run(command, capture_output=True, text=True, cwd=work)
+    if done.returncode:
+        sys.exit(f"{TOOLS[peer]} ended with status {done.returncode}:\n{done.stderr}")
+    times = {"command_seconds": time.perf_counter() - began}
+    if peer != "mllib":  # whose JVM outlives the script, and so is not counted
+        times["cpu_seconds"] = _children_seconds() - used
+    return {name: round(value, 2) for name, value in times.items()} | json.loads(done.stdout.splitlines()[-1])
+
+
+def _children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
