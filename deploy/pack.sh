@@ -18,7 +18,9 @@ trap 'rm -rf "$scratch"' EXIT
 import configparser, sys
 setup = configparser.ConfigParser()
 setup.read(sys.argv[1])
-print(*(line for line in setup["options"]["install_requires"].split() if not line.startswith("pyspark")), sep="\n")
+extras = setup["options.extras_require"]
+lines = (setup["options"]["install_requires"] + extras["networks"] + extras["xgboost"]).splitlines()
+print(*(line for line in lines if not line.startswith("pyspark")), sep="\n")
 PYTHON
 "$scratch/env/bin/python" -m pip install --quiet --requirement "$scratch/requirements.txt"
 "$scratch/env/bin/python" -m pip install --quiet --no-deps "$source"

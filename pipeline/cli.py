@@ -3,7 +3,7 @@
 import click
 
 from psembed.pipeline import console
-from psembed.pipeline.commands import evaluation, runs, search, tier, upkeep
+from psembed.pipeline.commands import evaluation, models, runs, search, tier, upkeep
 
 
 @click.group(
@@ -23,6 +23,8 @@ from psembed.pipeline.commands import evaluation, runs, search, tier, upkeep
         upkeep.rollback,
         upkeep.prune,
         upkeep.erase,
+        models.fit,
+        models.predict,
         tier.coordinator,
         tier.server,
         tier.status,

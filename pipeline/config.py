@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -15,6 +15,8 @@ from psembed.spark_jobs.sources.settings import SourceSettings
 
 if TYPE_CHECKING:
     from psembed.psserver.access import Access
+
+Schema = TypeVar("Schema", bound=BaseModel)
 
 MAX_WALK_LENGTH = 10_000
 RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
@@ -202,16 +204,20 @@ def flag(name: str) -> str:
 
 
 def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
+    return load_into(Settings, given, file)
+
+
+def load_into(schema: type[Schema], given: Mapping[str, Any], file: Path | None) -> Schema:
     """The settings in a YAML or JSON file, overridden by those `given`."""
     stored = _read_config(file) if file else {}
     try:
-        return Settings(**{**stored, **given})
+        return schema(**{**stored, **given})
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         where = flag(name) if name in given else f"{file}: {name}"
         if problem["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, Settings.model_fields, 1)
+            close = difflib.get_close_matches(name, schema.model_fields, 1)
             raise InputError(f"{where} is not a setting" + (f"; did you mean {close[0]}?" if close else "")) from None
         raise InputError(f"{where} is {problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}") from None
 

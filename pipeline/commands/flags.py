@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from psembed.pipeline import console
-from psembed.pipeline.config import flag, load_settings
+from psembed.pipeline.config import Settings, flag, load_into
 
 Command = Callable[..., None]
 
@@ -29,7 +29,7 @@ def command(function: Command) -> click.Command:
     return registered
 
 
-def with_settings(*groups: type[BaseModel]) -> Callable[[Command], Command]:
+def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) -> Callable[[Command], Command]:
     """Give a command a flag for each setting of `groups`, and `--config`; it receives the checked `settings`."""
     fields = {name: field for group in groups for name, field in group.model_fields.items()}
 
@@ -37,7 +37,7 @@ def with_settings(*groups: type[BaseModel]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def checked(config: Path | None, **arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
-            command(settings=load_settings(given, config), **arguments)
+            command(settings=load_into(schema, given, config), **arguments)
 
         for name, field in reversed(fields.items()):
             checked = _option(name, field)(checked)

@@ -37,6 +37,14 @@ BAD = {  # what such a row has, and what to do
     "negative_weight": ("a negative weight", "--weight none ignores all weights"),
     "extreme_weight": (f"a weight that is infinite or outside {MIN_WEIGHT:g} to {MAX_WEIGHT:g}", ""),
     "untyped_node": ("a node without a type", ""),
+    "unreadable_label": (
+        "a label that is missing, or is not 0, 1, true, false, yes or no",
+        "for other labels, name the one to predict with --positive",
+    ),
+    "unreadable_number": (
+        "something other than a finite number in a numeric column",
+        "pass --decimal-comma if 1,5 means 1.5, or fit with the column in --categorical or --ignore",
+    ),
 }
 # These cast doubt on other rows too, such as the rest of a quoted field, so dropping them mends nothing.
 NEVER_DROPPED = ("undecodable", "open_quote")

@@ -36,7 +36,8 @@ class Roles:
 def choose_roles(table: Table, settings: SourceSettings) -> Roles:
     flags = {"src": settings.src, "dst": settings.dst, "weight": settings.weight, "time": settings.time}
     off = {role for role in ("weight", "time") if (flags[role] or "").lower() == "none"}
-    chosen = {role: _find(table, role, flag) for role, flag in flags.items() if flag is not None and role not in off}
+    given = {role: flag for role, flag in flags.items() if flag is not None and role not in off}
+    chosen = {role: find_column(table, role, flag) for role, flag in given.items()}
     if len({field.key for field in chosen.values()}) < len(chosen):
         raise InputError(f"{table.name}: two of {', '.join(f'--{role}' for role in chosen)} name the same column")
     if "src" not in chosen or "dst" not in chosen:
@@ -84,7 +85,7 @@ def _free(table: Table, chosen: dict[str, Field]) -> list[Field]:
     return [field for field in table.fields if field not in chosen.values()]
 
 
-def _find(table: Table, role: str, flag: str) -> Field:
+def find_column(table: Table, role: str, flag: str) -> Field:
     found = [field for field in table.fields if field.name == flag]
     found = found or [field for field in table.fields if field.name.strip().casefold() == flag.strip().casefold()]
     if len(found) > 1:
@@ -96,21 +97,28 @@ def _find(table: Table, role: str, flag: str) -> Field:
     raise InputError(f"{table.name} has no column {flag!r} for --{role}; its columns are {column_list(table)}")
 
 
+def find_ends(table: Table, missing: list[str], among: list[Field]) -> dict[str, Field]:
+    """Columns with usual names for the `missing` of `src` and `dst`, or none."""
+    stems = {names.stem(field.name) for field in among}
+    for pair in names.ENDS:
+        usual = dict(zip(("src", "dst"), pair, strict=True))
+        if all(stems & usual[role] for role in missing):
+            found = {role: by_name(table, [usual[role]], f"--{role}", among) for role in missing}
+            return {role: field for role, field in found.items() if field}
+    if len(missing) == 2 and (numbered := names.numbered_pair([field.name for field in among])):
+        return {"src": among[numbered[0]], "dst": among[numbered[1]]}
+    return {}
+
+
 def _ends(table: Table, chosen: dict[str, Field]) -> dict[str, Field]:
     """Columns for those of `src` and `dst` that no flag names."""
     missing = [role for role in ("src", "dst") if role not in chosen]
     free = _free(table, chosen)
     if table.unnamed:
         rest = [field for field in free if field in table.fields[: table.unnamed]]
+    elif found := find_ends(table, missing, free):
+        return found
     else:
-        stems = {names.stem(field.name) for field in free}
-        for pair in names.ENDS:
-            usual = dict(zip(("src", "dst"), pair, strict=True))
-            if all(stems & usual[role] for role in missing):
-                found = {role: by_name(table, [usual[role]], f"--{role}", free) for role in missing}
-                return {role: field for role, field in found.items() if field}
-        if len(missing) == 2 and (numbered := names.numbered_pair([field.name for field in free])):
-            return {"src": free[numbered[0]], "dst": free[numbered[1]]}
         # Two columns with names that say nothing can only be the two ends.
         measures = frozenset().union(*names.WEIGHTS, *names.TIMES)
         rest = [field for field in free if field.name and names.stem(field.name) not in measures]

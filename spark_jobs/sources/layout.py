@@ -20,6 +20,10 @@ _SAMPLE_LINES = 200
 _BLANK = re.compile(r'[\s,;"]*')
 
 
+class OneColumnError(InputError):
+    """No delimiter was found."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """How to parse a file. Files with equal layouts are read together."""
@@ -118,7 +122,7 @@ def _detect_delimiter(file: str, name: str, lines: list[str]) -> str:
     if not found:
         found = [mark for mark in DELIMITERS if mark in unquoted[0]]
     if not found:
-        raise InputError(
+        raise OneColumnError(
             f"{name}: found only one column in {lines[0][:60]!r}; if it has more, name their separator with --delimiter"
         )
     best = found[0]
