@@ -1,8 +1,12 @@
 """Vector instructions for numba loops: a register-tiled matrix product and a few operations on rows.
 
-Every array is C-contiguous float32, and every position or stride counts elements from its start.
+Every array is C-contiguous, and float32 unless it says otherwise. Every position or stride counts elements.
+LLVM cuts a vector that is wider than the processor's into several, so only the size of a tile depends on the target.
 """
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -10,21 +14,25 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 8  # floats in a vector
-LINE = 16  # floats in a cache line
+from psembed.psserver.kernels.jit import inline
+
+LANES = 8  # the side of a block that is transposed at once
+LINE = 16  # floats in a cache line, and in the widest vector
 TILE = 4  # rows of a product's tile
 
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_VECTOR = ir.VectorType(_F32, LANES)
-_ZERO = ir.Constant(_VECTOR, None)
+_F32, _I8, _I32, _I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's lowest bits
 _FAST = ("contract", "reassoc")  # not "fast": a NaN must stay a NaN, so that divergence is seen
 
 
 class _Emitter:
-    """Writes LLVM IR for one call. Array arguments become pointers to their data."""
+    """Writes LLVM IR for one call, on vectors of `lanes` floats. Array arguments become pointers to their data."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        self.builder = builder
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any, *, lanes: int | None = None) -> None:
+        features = context.codegen().magic_tuple()[2]  # also what numba's cache is keyed by
+        self.builder, self.lanes = builder, lanes or (LINE if "+avx512f" in features.split(",") else LANES)
+        self.floats = ir.VectorType(_F32, self.lanes)
+        self.zero = ir.Constant(self.floats, None)
         self.arguments = [
             context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
             for kind, value in zip(signature.args, arguments, strict=True)
@@ -35,19 +43,22 @@ class _Emitter:
         return self.builder.gep(pointer, [self.builder.mul(count, stride)])
 
     def load(self, pointer: Any, vector: Any = 0) -> Any:
-        return self.builder.load(self._vector_at(pointer, vector), align=4)
+        return self.builder.load(self._vector_at(pointer, vector), align=1)
 
     def store(self, value: Any, pointer: Any, vector: Any = 0) -> None:
-        self.builder.store(value, self._vector_at(pointer, vector), align=4)
+        self.builder.store(value, self._vector_at(pointer, vector), align=1)
 
     def _vector_at(self, pointer: Any, vector: Any) -> Any:
-        return self.builder.bitcast(self.move(pointer, vector, LANES), _VECTOR.as_pointer())
+        kind = ir.VectorType(pointer.type.pointee, self.lanes)
+        return self.builder.bitcast(self.move(pointer, vector, self.lanes), kind.as_pointer())
 
     def shuffle(self, x: Any, y: Any, lanes: list[int]) -> Any:
-        return self.builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(_I32, LANES), lanes))
+        return self.builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
     def splat(self, scalar: Any) -> Any:
-        return self.shuffle(self.builder.insert_element(_ZERO, scalar, _I32(0)), _ZERO, [0] * LANES)
+        if isinstance(scalar, float):
+            return ir.Constant(self.floats, scalar)
+        return self.shuffle(self.builder.insert_element(self.zero, scalar, _I32(0)), self.zero, [0] * self.lanes)
 
     def fma(self, x: Any, y: Any, total: Any) -> Any:
         return self.builder.fadd(self.builder.fmul(x, y, flags=_FAST), total, flags=_FAST)
@@ -55,49 +66,107 @@ class _Emitter:
     def accumulate(self, slot: Any, x: Any, y: Any) -> None:
         self.builder.store(self.fma(x, y, self.builder.load(slot)), slot)
 
-    def lines(self, width: Any) -> Any:
-        """A loop whose index runs over the cache lines of a row."""
-        return cgutils.for_range(self.builder, self.builder.udiv(width, _I64(LINE)))
+    def covering(self, count: Any) -> Any:
+        """The number of vectors that cover `count` floats."""
+        return self.builder.udiv(self.builder.add(count, _I64(self.lanes - 1)), _I64(self.lanes))
+
+    def vectors(self, count: Any) -> Any:
+        """A loop whose index runs over those."""
+        return _short_loop(self.builder, self.covering(count))
+
+    def exp2(self, x: Any) -> Any:
+        """2 ** x to within 4e-6 of itself, for |x| < 127: a whole power, made as bits, times a series for the rest."""
+        b, integers = self.builder, ir.VectorType(_I32, self.lanes)
+        shifted = b.fadd(x, self.splat(_ROUNDER))
+        rest, series = b.fsub(x, b.fsub(shifted, self.splat(_ROUNDER))), None
+        for k in range(5, -1, -1):
+            term = self.splat(math.log(2) ** k / math.factorial(k))
+            series = term if series is None else self.fma(series, rest, term)
+        exponent = b.shl(b.bitcast(shifted, integers), ir.Constant(integers, 23))
+        return b.bitcast(b.add(b.bitcast(series, integers), exponent), self.floats)
+
+    def tile(self, first: Any, count: int, add: bool) -> None:
+        """`count` vectors of each of a product's rows, from vector `first` on, summed in registers."""
+        out, out_at, out_row, a, a_at, a_row, a_step, b, b_at, b_step, steps = self.arguments[:11]
+        out, b = (self.move(self.move(x, at), first, self.lanes) for x, at in ((out, out_at), (b, b_at)))
+        targets = [self.move(out, r, out_row) for r in range(TILE)]
+        sums = [
+            [cgutils.alloca_once_value(self.builder, self.load(target, v) if add else self.zero) for v in range(count)]
+            for target in targets
+        ]
+        with _short_loop(self.builder, steps) as step:
+            right = [self.load(self.move(b, step, b_step), v) for v in range(count)]
+            column = self.move(self.move(a, a_at), step, a_step)
+            for r in range(TILE):
+                left = self.splat(self.builder.load(self.move(column, r, a_row)))
+                for v in range(count):
+                    self.accumulate(sums[r][v], left, right[v])
+        for target, row in zip(targets, sums, strict=True):
+            for v in range(count):
+                self.store(self.builder.load(row[v]), target, v)
 
 
-def _product(columns: int, add: bool) -> Any:
-    vectors = range(columns // LANES)
+@contextmanager
+def _short_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """Gives the index of a loop that LLVM must not unroll, which would cost more to enter and compile than it saves."""
+    before, body, after = builder.block, builder.append_basic_block("body"), builder.append_basic_block("after")
+    builder.cbranch(builder.icmp_signed(">", count, _I64(0)), body, after)
+    builder.position_at_end(body)
+    index = builder.phi(_I64)
+    index.add_incoming(_I64(0), before)
+    yield index
+    following = builder.add(index, _I64(1))
+    index.add_incoming(following, builder.block)
+    back = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    module = builder.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, hint  # LLVM knows a loop's hints by their naming themselves first
+    back.set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
 
+
+def _product(add: bool) -> Any:
     def typed(
         _: Any,
         out: Any, out_at: Any, out_row: Any,
         a: Any, a_at: Any, a_row: Any, a_step: Any,
         b: Any, b_at: Any, b_step: Any,
-        steps: Any,
+        steps: Any, columns: Any,
     ) -> Any:  # fmt: skip
         def emit(*call: Any) -> None:
             e = _Emitter(*call)
-            out, out_at, out_row, a, a_at, a_row, a_step, b, b_at, b_step, steps = e.arguments
-            targets = [e.move(e.move(out, out_at), r, out_row) for r in range(TILE)]
-            sums = [
-                [cgutils.alloca_once_value(e.builder, e.load(target, v) if add else _ZERO) for v in vectors]
-                for target in targets
-            ]
-            with cgutils.for_range(e.builder, steps) as loop:
-                right = [e.load(e.move(e.move(b, b_at), loop.index, b_step), v) for v in vectors]
-                column = e.move(e.move(a, a_at), loop.index, a_step)
-                for r in range(TILE):
-                    left = e.splat(e.builder.load(e.move(column, r, a_row)))
-                    for v in vectors:
-                        e.accumulate(sums[r][v], left, right[v])
-            for target, row in zip(targets, sums, strict=True):
-                for v in vectors:
-                    e.store(e.builder.load(row[v]), target, v)
+            builder, done, vectors = e.builder, _I64(0), e.covering(e.arguments[-1])
+            for size in (4 if e.lanes == LINE else 3, 2, 1):  # the widest tile that the registers hold, then the rest
+                left = builder.sub(vectors, done)
+                tiles = builder.udiv(left, _I64(size))
+                if size == 3:  # a tile of one vector waits on its own sums, so 4 is better cut into 2 + 2
+                    odd = builder.icmp_signed("==", builder.urem(left, _I64(3)), _I64(1))
+                    odd = builder.and_(odd, builder.icmp_signed(">", tiles, _I64(0)))
+                    tiles = builder.sub(tiles, builder.zext(odd, _I64))
+                with _short_loop(builder, tiles) as tile:
+                    e.tile(builder.add(done, builder.mul(tile, _I64(size))), size, add)
+                done = builder.add(done, builder.mul(tiles, _I64(size)))
 
         at = types.int64
-        return types.void(out, at, at, a, at, at, at, b, at, at, at), emit
+        return types.void(out, at, at, a, at, at, at, b, at, at, at, at), emit
 
     return intrinsic(typed)
 
 
-# out[out_at + r * out_row + c] = sum over k < steps of a[a_at + r * a_row + k * a_step] * b[b_at + k * b_step + c],
-# for r < TILE and c < 16 or 24, all in registers. Free strides let `a` be a matrix, its transpose or a band.
-product16, product24, add_product16 = _product(16, False), _product(24, False), _product(16, True)
+# out[out_at + r * out_row + c] = (or +=) the sum over k < steps of
+# a[a_at + r * a_row + k * a_step] * b[b_at + k * b_step + c], for r < TILE, and c up to `columns` and on to a whole
+# vector. Free strides let `a` be a matrix, its transpose or a band.
+product, add_product = _product(False), _product(True)
+
+
+@inline
+def product16(
+    out: Any, out_at: Any, out_row: Any, a: Any, a_at: Any, a_row: Any, a_step: Any, b: Any, b_at: Any, b_step: Any,
+    steps: Any,
+) -> None:  # fmt: skip
+    """`product` for 16 columns."""
+    product(out, out_at, out_row, a, a_at, a_row, a_step, b, b_at, b_step, steps, 16)
 
 
 @intrinsic
@@ -105,7 +174,7 @@ def transpose8(_: Any, out: Any, out_at: Any, out_row: Any, a: Any, a_at: Any, a
     """Write the transpose of an 8 x 8 block of `a` into `out`."""
 
     def emit(*call: Any) -> None:
-        e = _Emitter(*call)
+        e = _Emitter(*call, lanes=LANES)
         out, out_at, out_row, a, a_at, a_row = e.arguments
         rows = [e.load(e.move(e.move(a, a_at), r, a_row)) for r in range(LANES)]
         for bit in (1, 2, 4):  # exchange one bit of the row number with the same bit of the lane number
@@ -122,13 +191,12 @@ def transpose8(_: Any, out: Any, out_at: Any, out_row: Any, a: Any, a_at: Any, a
 def _row_update(add: bool) -> Any:
     def typed(_: Any, out: Any, out_at: Any, factor: Any, a: Any, a_at: Any, width: Any) -> Any:
         def emit(*call: Any) -> None:
-            e = _Emitter(*call)
+            e = _Emitter(*call, lanes=LINE)
             out, out_at, factor, a, a_at, width = e.arguments
-            with e.lines(width) as loop:
-                source, target = (e.move(e.move(x, at), loop.index, LINE) for x, at in ((a, a_at), (out, out_at)))
-                for v in range(LINE // LANES):
-                    x, y = e.splat(factor), e.load(source, v)
-                    e.store(e.fma(x, y, e.load(target, v)) if add else e.builder.fmul(x, y), target, v)
+            target, x = e.move(out, out_at), e.splat(factor)
+            with e.vectors(width) as v:
+                y = e.load(e.move(a, a_at), v)
+                e.store(e.fma(x, y, e.load(target, v)) if add else e.builder.fmul(x, y), target, v)
 
         at = types.int64
         return types.void(out, at, types.float32, a, at, at), emit
@@ -141,20 +209,54 @@ set_row, add_row = _row_update(False), _row_update(True)
 
 
 @intrinsic
+def copy_lines(_: Any, out: Any, out_at: Any, a: Any, a_at: Any, count: Any) -> Any:
+    """Copy `count` floats, and those after them up to a multiple of LINE."""
+
+    def emit(*call: Any) -> None:
+        e = _Emitter(*call, lanes=LINE)
+        out, out_at, a, a_at, count = e.arguments
+        with e.vectors(count) as v:
+            # Adding zero keeps LLVM from calling memcpy for a few bytes.
+            e.store(e.builder.fadd(e.load(e.move(a, a_at), v), e.zero), e.move(out, out_at), v)
+
+    at = types.int64
+    return types.void(out, at, a, at, at), emit
+
+
+@intrinsic
+def weighed_sigmoids(
+    _: Any, out: Any, out_at: Any, factor: Any, weights: Any, steps: Any, steps_at: Any, unit: Any, count: Any
+) -> Any:
+    """out[k] = factor * weights[k] * sigmoid(unit * steps[k]), for int8 `steps`, up to `count` and a whole vector."""
+
+    def emit(*call: Any) -> None:
+        e = _Emitter(*call)
+        out, out_at, factor, weights, steps, steps_at, unit, count = e.arguments
+        b = e.builder
+        slope = e.splat(b.fmul(unit, _F32(-math.log2(math.e))))
+        with e.vectors(count) as v:
+            power = e.exp2(b.fmul(b.sitofp(e.load(e.move(steps, steps_at), v), e.floats), slope))
+            weight = b.fmul(e.load(weights, v), e.splat(factor))
+            e.store(b.fdiv(weight, b.fadd(power, e.splat(1.0))), e.move(out, out_at), v)
+
+    at = types.int64
+    return types.void(out, at, types.float32, weights, steps, at, types.float32, at), emit
+
+
+@intrinsic
 def squared_length(_: Any, a: Any, a_at: Any, width: Any) -> Any:
     """The sum of squares of a row of whole cache lines."""
 
     def emit(*call: Any) -> Any:
-        e = _Emitter(*call)
+        e = _Emitter(*call, lanes=LINE)
         a, a_at, width = e.arguments
-        sums = [cgutils.alloca_once_value(e.builder, _ZERO) for _ in range(LINE // LANES)]
-        with e.lines(width) as loop:
-            for v, slot in enumerate(sums):
-                x = e.load(e.move(e.move(a, a_at), loop.index, LINE), v)
-                e.accumulate(slot, x, x)
-        total = e.builder.fadd(*(e.builder.load(slot) for slot in sums))
-        for bit in (4, 2, 1):
-            total = e.builder.fadd(total, e.shuffle(total, total, [lane ^ bit for lane in range(LANES)]))
+        slot = cgutils.alloca_once_value(e.builder, e.zero)
+        with e.vectors(width) as v:
+            x = e.load(e.move(a, a_at), v)
+            e.accumulate(slot, x, x)
+        total = e.builder.load(slot)
+        for half in (8, 4, 2, 1):
+            total = e.builder.fadd(*(e.shuffle(total, total, list(range(k, k + half))) for k in (0, half)))
         return e.builder.extract_element(total, _I32(0))
 
     return types.float32(a, types.int64, types.int64), emit
@@ -162,7 +264,7 @@ def squared_length(_: Any, a: Any, a_at: Any, width: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, a: Any, a_at: Any) -> Any:
-    """Start loading one cache line."""
+    """Start loading one cache line of an array of any type."""
 
     def emit(*call: Any) -> None:
         e = _Emitter(*call)

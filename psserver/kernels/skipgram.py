@@ -6,6 +6,9 @@ A walk of n tokens has n * NEGATIVES slots of u[token] . v[negative], then n * 2
 u[token] . v[context], far left to far right. A context beyond the walk's end has the product 0 and no effect.
 """
 
+import math
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,24 +19,23 @@ from psembed.psserver.kernels.simd import (
     LANES,
     LINE,
     TILE,
-    add_product16,
+    add_product,
     add_row,
+    copy_lines,
     prefetch,
-    product16,
-    product24,
-    set_row,
+    product,
     squared_length,
     transpose8,
+    weighed_sigmoids,
 )
-from psembed.psserver.specs import NEGATIVES, STEPS_PER_LOGIT
+from psembed.psserver.specs import NEGATIVES, STEPS_PER_LOGIT, whole_lines
 
 F = np.float32
 at = np.uint64  # an unsigned index spares numba's test for a negative one, which stops loops from vectorising
 wide: Any = np.int64
 U, V = 0, 1
 GUARD = TILE - 1  # zeros on each side of a token's band, so that a tile's rows can share one range of contexts
-
-SIGMOID = (1 / (1 + np.exp(-np.arange(256).astype(np.int8) / STEPS_PER_LOGIT))).astype(F)
+UNIT = F(1 / STEPS_PER_LOGIT)
 
 
 @kernel
@@ -45,12 +47,19 @@ def initialise(rows: np.ndarray, seed: int, first_column: int, columns: int, bou
             rows[node, U, c] = rows[node, V, c] = (2 * uniform(mix(key, first_column + c)) - 1) * bound
 
 
-@inline
-def _scratch(size: int) -> Any:
-    """Zeros that start on a cache line."""
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Float32 zeros that start on a cache line."""
+    size = math.prod(shape)
     space = np.zeros(size + LINE, F)
-    skip = -(np.int64(space.ctypes.data) // 4) % LINE
-    return space[skip : skip + size]
+    skip = -space.ctypes.data // 4 % LINE
+    return space[skip : skip + size].reshape(shape)
+
+
+def _scratch(*sizes: int) -> list[np.ndarray]:
+    """Made outside the kernels, since numba takes longer to compile NumPy's functions than the loops."""
+    ends = list(accumulate((whole_lines(size) + LINE for size in sizes), initial=0))
+    space = aligned_zeros(ends[-1])
+    return [space[first:end] for first, end in pairwise(ends)]
 
 
 @inline
@@ -58,7 +67,7 @@ def _gather(out: Any, first: int, rows: Any, nodes: Any, start: int, count: int,
     """Copy one matrix's rows for `count` nodes to rows `first` on of `out`, and clear `zeros` rows after them."""
     width = rows.shape[2]
     for i in range(count):
-        set_row(out, (first + i) * width, F(1), rows, (np.int64(nodes[at(start + i)]) * 2 + matrix) * width, width)
+        copy_lines(out, (first + i) * width, rows, (np.int64(nodes[at(start + i)]) * 2 + matrix) * width, width)
     for t in range((first + count) * width, (first + count + zeros) * width):
         out[at(t)] = 0
 
@@ -71,52 +80,57 @@ def _transpose(out: Any, out_row: int, a: Any, count: int, width: int) -> None:
 
 
 @inline
-def _prefetch_rows(rows: Any, history: Any, nodes: Any, start: int, count: int, matrix: int) -> None:
-    """Start loading what the next walk needs, from `matrix` on, while this one computes."""
-    width = rows.shape[2]
-    for i in range(start, min(start + count, len(nodes))):
-        node = np.int64(nodes[at(i)])
+def _prefetch(rows: Any, history: Any, nodes: Any, first: int, matrix: int) -> None:
+    """Start loading two nodes of the next walk, from `matrix` on. With more at a time, the processor stalls."""
+    for place in range(first, min(first + 2, len(nodes))):
+        node, width = np.int64(nodes[at(place)]), rows.shape[2]
         prefetch(history, node * 2)
         for c in range(matrix * width, 2 * width, LINE):
             prefetch(rows, node * 2 * width + c)
 
 
-@kernel
 def dots(
     rows: np.ndarray, history: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, negatives: np.ndarray, window: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """This slice's part of every slot's dot product, as int8 multiples of one scale a walk."""
-    width, slots, noise_nodes = rows.shape[2], NEGATIVES + 2 * window, negatives.ravel()
-    longest = lengths.max() + TILE
-    span = (2 * window + TILE + 23) // 24 * 24  # contexts that a tile's products cover
-    padded = (longest + span) // LINE * LINE + LINE
-    u, v, v_t = _scratch(longest * width), _scratch(padded * width), _scratch(width * padded)
-    noise, noise_t = _scratch(NEGATIVES * width), _scratch(width * NEGATIVES)
-    band, part = _scratch(TILE * span), _scratch(longest * slots)
-    bits = part.view(np.int32)
+    width, slots, longest = rows.shape[2], NEGATIVES + 2 * window, int(lengths.max()) + TILE
+    span = whole_lines(2 * window + TILE)  # room for the contexts that a tile's products cover
+    padded = whole_lines(longest + span) | LINE  # an odd number of lines, so that a column's share no set of the cache
+    u, v, v_t = _scratch(longest * width, padded * width, width * padded)
+    noise, noise_t, band, part = _scratch(NEGATIVES * width, width * NEGATIVES, TILE * span, longest * slots)
     out, scales = np.empty(len(tokens) * slots, np.int8), np.empty(len(lengths), F)
-    start = 0
+    work = u, v, v_t, noise, noise_t, band, part, part.view(np.int32)
+    _dots(rows, history, tokens, lengths, negatives.ravel(), window, span, padded, work, out, scales)
+    return out, scales
+
+
+@kernel
+def _dots(
+    rows: Any, history: Any, tokens: Any, lengths: Any, negatives: Any,
+    window: int, span: int, padded: int, work: Any, out: Any, scales: Any,
+) -> None:  # fmt: skip
+    u, v, v_t, noise, noise_t, band, part, bits = work
+    width, slots, start = rows.shape[2], NEGATIVES + 2 * window, 0
     for walk in range(len(lengths)):
         n = wide(lengths[walk])
         _gather(u, 0, rows, tokens, start, n, U, 0)
         _gather(v, window, rows, tokens, start, n, V, window)
-        _gather(noise, 0, rows, noise_nodes, walk * NEGATIVES, NEGATIVES, V, 0)
+        _gather(noise, 0, rows, negatives, walk * NEGATIVES, NEGATIVES, V, 0)
         _transpose(v_t, padded, v, n + 2 * window, width)
         _transpose(noise_t, NEGATIVES, noise, NEGATIVES, width)
+        ahead, noise_ahead = start + n, (walk + 1) * NEGATIVES
         for i in range(0, n, TILE):
-            _prefetch_rows(rows, history, tokens, start + n + i, TILE, U)
-            for k in range(0, NEGATIVES, 16):
-                product16(part, i * NEGATIVES + k, NEGATIVES, u, i * width, width, 1, noise_t, k, NEGATIVES, width)
+            _prefetch(rows, history, tokens, ahead + i // 2, U)
+            if i < 2 * NEGATIVES:
+                _prefetch(rows, history, negatives, noise_ahead + i // 2, V)
+            product(part, i * NEGATIVES, NEGATIVES, u, i * width, width, 1, noise_t, 0, NEGATIVES, width, NEGATIVES)
         for i in range(0, n, TILE):
-            if i < NEGATIVES:
-                _prefetch_rows(rows, history, noise_nodes, (walk + 1) * NEGATIVES + i, TILE, V)
-            for j in range(0, span, 24):
-                product24(band, j, span, u, i * width, width, 1, v_t, i + j, padded, width)
+            _prefetch(rows, history, tokens, ahead + (n + i) // 2, U)
+            product(band, 0, span, u, i * width, width, 1, v_t, i, padded, width, 2 * window + TILE)
             for r in range(TILE):
                 source, target = r * span + r, n * NEGATIVES + (i + r) * 2 * window
-                for j in range(window):
-                    part[at(target + j)] = band[at(source + j)]
-                    part[at(target + window + j)] = band[at(source + window + 1 + j)]
+                copy_lines(part, target, band, source, window)
+                copy_lines(part, target + window, band, source + window + 1, window)
         top = np.int32(0)  # the largest magnitude, found on the bits: that vectorises, and a NaN wins
         for t in range(n * slots):
             top = np.int32(max(top, np.int32(bits[at(t)] & 0x7FFFFFFF)))
@@ -125,7 +139,6 @@ def dots(
         for t in range(n * slots):
             out[at(first + t)] = np.int8(np.int32(np.rint(part[at(t)] * inverse)))
         start += n
-    return out, scales
 
 
 @inline
@@ -136,7 +149,6 @@ def _adagrad(rows: Any, history: Any, node: Any, matrix: int, steps: Any, row: i
     add_row(rows, (np.int64(node) * 2 + matrix) * width, rate / np.sqrt(total), steps, row * width, width)
 
 
-@kernel
 def adjust(
     rows: np.ndarray,
     history: np.ndarray,
@@ -156,55 +168,64 @@ def adjust(
     decay * w * itself for a token; then history += gain * sum(g ** 2), and row += rate * g / sqrt(history).
     `logits` holds the summed dot products as int8, viewed as uint8.
     """
-    width, slots, noise_nodes = rows.shape[2], NEGATIVES + 2 * window, negatives.ravel()
-    longest, span = lengths.max() + TILE, 2 * window + TILE
+    width, longest, span = rows.shape[2], int(lengths.max()) + TILE, 2 * window + TILE
     # u, v and the errors g have `window` rows of zeros before the walk. A row of g: negatives, guard, band, guard.
-    band, stride = NEGATIVES + GUARD, NEGATIVES + 2 * window + 1 + 2 * GUARD
-    u, v, g = (
-        _scratch((longest + span) * width),
-        _scratch((longest + span) * width),
-        _scratch((longest + span) * stride),
-    )
-    noise, step_u, step_v = _scratch(NEGATIVES * width), _scratch(TILE * width), _scratch(TILE * width)
-    near, reach = np.zeros(window + 1, F), np.zeros(window + 1, F)
-    for d in range(1, window + 1):
-        near[d] = F(1) / F(d)
-        reach[d] = reach[d - 1] + near[d]
-    start = 0
+    stride = NEGATIVES + 2 * window + 1 + 2 * GUARD
+    u, v, g = _scratch((longest + span) * width, (longest + span) * width, (longest + span) * stride)
+    noise, step_u, step_v = _scratch(NEGATIVES * width, TILE * width, TILE * width)
+    own = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.uint8)
+    work = u, v, g, noise, step_u, step_v, own, np.ones(NEGATIVES, F), *_context_weights(window)
+    _adjust(rows, history, tokens, lengths, negatives.ravel(), window, logits, gain, rate, decay, work)
+
+
+@cache
+def _context_weights(window: int) -> list[np.ndarray]:
+    """The weights of the left and of the right contexts, each followed by zeros, and the sums of the nearest."""
+    near = 1 / np.arange(1, window + 1)
+    zeros = np.zeros(LINE)
+    return [weights.astype(F) for weights in (np.r_[near[::-1], zeros], np.r_[near, zeros], np.r_[0, near.cumsum()])]
+
+
+@kernel
+def _adjust(
+    rows: Any, history: Any, tokens: Any, lengths: Any, negatives: Any,
+    window: int, logits: Any, gain: Any, rate: Any, decay: Any, work: Any,
+) -> None:  # fmt: skip
+    u, v, g, noise, step_u, step_v, steps, even, left, right, reach = work
+    width, slots, span = rows.shape[2], NEGATIVES + 2 * window, 2 * window + TILE
+    band, stride, start = NEGATIVES + GUARD, NEGATIVES + 2 * window + 1 + 2 * GUARD, 0
     for walk in range(len(lengths)):
         n = wide(lengths[walk])
         _gather(u, window, rows, tokens, start, n, U, window + TILE)
         _gather(v, window, rows, tokens, start, n, V, window + TILE)
-        _gather(noise, 0, rows, noise_nodes, walk * NEGATIVES, NEGATIVES, V, 0)
+        _gather(noise, 0, rows, negatives, walk * NEGATIVES, NEGATIVES, V, 0)
+        for t in range(n * slots):  # a copy, which may be read past its end
+            steps[at(t)] = logits[at(start * slots + t)]
         for i in range(n):
-            share = -(reach[min(i, window)] + reach[min(n - 1 - i, window)]) / F(NEGATIVES)
-            source, target = start * slots + i * NEGATIVES, (i + window) * stride
-            for k in range(NEGATIVES):
-                g[at(target + k)] = share * SIGMOID[logits[at(source + k)]]
-            source, target = start * slots + n * NEGATIVES + (2 * i + 1) * window, target + band + window
-            for d in range(1, window + 1):
-                g[at(target - d)] = near[at(d)] * (F(1) - SIGMOID[logits[at(source - d)]])
-                g[at(target + d)] = near[at(d)] * (F(1) - SIGMOID[logits[at(source + d - 1)]])
+            share = -(reach[at(min(i, window))] + reach[at(min(n - 1 - i, window))]) / F(NEGATIVES)
+            source, target = n * NEGATIVES + 2 * i * window, (i + window) * stride
+            weighed_sigmoids(g, target, share, even, steps, i * NEGATIVES, UNIT, NEGATIVES)
+            weighed_sigmoids(g, target + band, F(1), left, steps, source, -UNIT, window)
+            weighed_sigmoids(g, target + band + window + 1, F(1), right, steps, source + window, -UNIT, window)
+        ahead = start + n
         for i in range(0, n, TILE):
-            _prefetch_rows(rows, history, tokens, start + n + i, TILE, U)
-            own = (i + window) * stride
-            for c in range(0, width, 16):
-                product16(step_u, c, width, g, own, stride, 1, noise, c, width, NEGATIVES)
-                add_product16(step_u, c, width, g, own + band, stride - 1, 1, v, i * width + c, width, span)
-                product16(
-                    step_v, c, width, g, i * stride + band + 2 * window, 1, stride - 1, u, i * width + c, width, span
-                )
+            own, seen = (i + window) * stride, i * stride + band + 2 * window
+            _prefetch(rows, history, tokens, ahead + i, U)
+            product(step_u, 0, width, g, own, stride, 1, noise, 0, width, NEGATIVES, width)
+            add_product(step_u, 0, width, g, own + band, stride - 1, 1, v, i * width, width, span, width)
+            _prefetch(rows, history, tokens, ahead + i + 2, U)
+            product(step_v, 0, width, g, seen, 1, stride - 1, u, i * width, width, span, width)
             for r in range(min(TILE, n - i)):
-                shrink = -decay * (reach[min(i + r, window)] + reach[min(n - 1 - i - r, window)])
+                shrink = -decay * (reach[at(min(i + r, window))] + reach[at(min(n - 1 - i - r, window))])
                 add_row(step_u, r * width, shrink, u, (i + r + window) * width, width)
                 add_row(step_v, r * width, shrink, v, (i + r + window) * width, width)
             for r in range(min(TILE, n - i)):
                 _adagrad(rows, history, tokens[at(start + i + r)], U, step_u, r, rate, gain)
                 _adagrad(rows, history, tokens[at(start + i + r)], V, step_v, r, rate, gain)
         for k in range(0, NEGATIVES, TILE):
-            _prefetch_rows(rows, history, noise_nodes, (walk + 1) * NEGATIVES + k, TILE, V)
-            for c in range(0, width, 16):
-                product16(step_v, c, width, g, window * stride + k, 1, stride, u, window * width + c, width, n)
+            product(step_v, 0, width, g, window * stride + k, 1, stride, u, window * width, width, n, width)
             for r in range(TILE):
-                _adagrad(rows, history, noise_nodes[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
+                if r % 2 == 0:
+                    _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + k + r, V)
+                _adagrad(rows, history, negatives[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
         start += n

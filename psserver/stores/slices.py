@@ -45,7 +45,7 @@ class SliceStore(Store):
         # A history grows by the whole gradient's squared length over 128, as far as this slice's columns tell it.
         # So a step is as long at any dimension, and with any slicing.
         self._gain = np.float32(slices.dim / len(columns) / 128)
-        self._rows = _aligned_zeros(slices.nodes, 2, whole_lines(len(columns)))
+        self._rows = skipgram.aligned_zeros(slices.nodes, 2, whole_lines(len(columns)))
         # The bound is 8 / dim at 128 dimensions, and gives rows the same starting length at any other.
         skipgram.initialise(self._rows, slices.seed, columns.start, len(columns), (0.5 / slices.dim) ** 0.5)
         self._history = np.full((slices.nodes, 2), FIRST_HISTORY, np.float32)
@@ -148,11 +148,3 @@ class SliceStore(Store):
         progress = parse_summary(pb.SliceProgress, summary)
         with self._progress_lock:
             self._progress.CopyFrom(progress)
-
-
-def _aligned_zeros(*shape: int) -> np.ndarray:
-    """Float32 zeros that start on a cache line."""
-    size = int(np.prod(shape, dtype=np.int64))
-    space = np.zeros(size + 16, np.float32)
-    skip = -space.ctypes.data % 64 // 4
-    return space[skip : skip + size].reshape(shape)

@@ -1,6 +1,10 @@
 """The kernels against the formulas, written out in NumPy."""
 
 import mmap
+import os
+import platform
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -158,3 +162,12 @@ def test_rows_are_addressed_with_64_bit_offsets():
     assert dots[2 * NEGATIVES + 1] * scales[0] == pytest.approx(16)
     skipgram.adjust(*batch, frozen(np.zeros(len(dots), np.uint8)), *np.float32([0.01, 0.2, 0]))
     assert (rows[-1, 0] > 0.5).all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma"), ("generic", "")])
+def test_the_formulas_hold_with_narrower_vectors(name, features):
+    """The generic processor has four floats to a vector, as ARM does."""
+    target = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__, "-k", "dots or adjust"], env=target, check=True)
