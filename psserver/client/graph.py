@@ -106,7 +106,7 @@ class GraphClient:
         fields: dict[int, dict[str, Any]] = defaultdict(dict)
         for columns, groups in ((moves, moving), (checks, checking)):
             for index, own in groups.items():
-                fields[index] |= {name: pack(values[own], _WIRE_TYPES[name]) for name, values in columns.items()}
+                fields[index] |= {name: pack(values.take(own), _WIRE_TYPES[name]) for name, values in columns.items()}
 
         def attempt(layout: Layout) -> dict[int, pb.Answers]:
             requests: dict[str, pb.StepRequest] = defaultdict(lambda: copy(header))

@@ -12,6 +12,9 @@ import numpy as np
 from psembed.psserver.kernels.hashing import STEPS, mix, uniform
 from psembed.psserver.kernels.jit import inline, kernel
 
+at = np.uint64  # an unsigned index spares numba's test for a negative one
+ABREAST = 32  # searches that advance together
+
 
 @inline
 def _first_above(values: Any, low: int, high: int, value: Any) -> int:
@@ -22,6 +25,50 @@ def _first_above(values: Any, low: int, high: int, value: Any) -> int:
         else:
             low = middle + 1
     return low
+
+
+@kernel
+def _search_each(values: Any, places: Any, sizes: Any, wanted: Any) -> None:
+    """Move each of `places` to the first of its `sizes` values that is above the wanted one, or just past them all.
+
+    One binary search waits on each load and mispredicts each turn, so a group of them take their steps together.
+    No size is 0.
+    """
+    for first in range(0, len(places), ABREAST):
+        end, widest = min(first + ABREAST, len(places)), 0
+        for i in range(first, end):
+            widest = max(widest, sizes[at(i)])
+        while widest > 1:
+            for i in range(first, end):
+                half = sizes[at(i)] >> 1
+                places[at(i)] += half * (values[at(places[at(i)] + half)] <= wanted[at(i)])
+                sizes[at(i)] -= half
+            widest -= widest >> 1
+        for i in range(first, end):
+            places[at(i)] += values[at(places[at(i)])] <= wanted[at(i)]
+
+
+@kernel
+def _lists_of(offsets: Any, stride: int, nodes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Where each node's list starts, and its length."""
+    lows, sizes = np.empty(len(nodes), np.int64), np.empty(len(nodes), np.int64)
+    for i in range(len(nodes)):
+        row = np.uint32(nodes[i]) // np.uint32(stride)
+        lows[i], sizes[i] = offsets[row], offsets[row + 1] - offsets[row]
+    return lows, sizes
+
+
+@kernel
+def _entries_at(cumulative: Any, lows: Any, sizes: Any, points: Any) -> np.ndarray:
+    """`_entry_at` for many whole lists."""
+    places, left = np.empty(len(lows), np.int64), np.empty(len(lows), np.int64)
+    for i in range(len(lows)):
+        places[i], left[i] = lows[i] + (0 if len(cumulative) else int(min(points[i], sizes[i]))), sizes[i]
+    if len(cumulative):
+        _search_each(cumulative, places, left, points)
+    for i in range(len(lows)):
+        places[i] = min(places[i], lows[i] + sizes[i] - 1)
+    return places
 
 
 @inline
@@ -54,13 +101,32 @@ def sample(
     draw: int,
 ) -> np.ndarray:
     """A neighbour of each node, drawn by weight; for a sink, the complement (~) of a node that points to it."""
-    out, stream = np.empty(len(nodes), np.int32), mix(seed, STEPS)
+    out, points, stream = np.empty(len(nodes), np.int32), np.empty(len(nodes), np.float64), mix(seed, STEPS)
+    lows, sizes = _lists_of(offsets, stride, nodes)
     for i in range(len(nodes)):
-        row = np.uint32(nodes[i]) // np.uint32(stride)
-        low, high = offsets[row], offsets[row + 1]
-        weight = uniform(mix(mix(stream, first_walk + walkers[i]), draw)) * _weight_before(cumulative, low, high)
-        out[i] = neighbours[_entry_at(cumulative, low, low, high - 1, weight)] ^ -np.int32(sinks[row])
+        whole = _weight_before(cumulative, lows[i], lows[i] + sizes[i])
+        points[i] = uniform(mix(mix(stream, first_walk + walkers[i]), draw)) * whole
+    places = _entries_at(cumulative, lows, sizes, points)
+    for i in range(len(nodes)):
+        out[i] = neighbours[at(places[i])] ^ -np.int32(sinks[np.uint32(nodes[i]) // np.uint32(stride)])
     return out
+
+
+@inline
+def _draw_around(neighbours: Any, cumulative: Any, low: int, high: int, previous: int, bias: float, bits: Any) -> Any:
+    """Draw from a list in which the edge to `previous` weighs `bias` times as much. Also gives that edge's weight."""
+    after = _first_above(neighbours, low, high, previous)
+    back = after - 1 if after > low and neighbours[after - 1] == previous else after
+    left, through = _weight_before(cumulative, low, back), _weight_before(cumulative, low, after)
+    others = left + (_weight_before(cumulative, low, high) - through)
+    point = uniform(bits) * (others + (through - left) * bias)
+    if back < after and point >= others:
+        place = back
+    elif point < left or after == high:
+        place = _entry_at(cumulative, low, low, max(low, back - 1), point)
+    else:
+        place = _entry_at(cumulative, low, after, high - 1, point - left + through)
+    return neighbours[place], through - left
 
 
 @kernel
@@ -81,32 +147,31 @@ def propose(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One trial of node2vec's rejection sampling: a candidate, and whether it stands or needs `has_edges`.
 
-    The edge back has a region of its own, of area weight / p, so p never causes a rejection. Every other edge has
-    a box of its weight times max(1, 1/q), in which a point under min(1, 1/q) stands. One above it is kept if
-    previous -> candidate is an edge (q > 1), or is not (q < 1). A sink answers -1.
+    An edge has a box of its weight times max(1, 1/q), in which a point under min(1, 1/q) stands. One above it is kept
+    if previous -> candidate is an edge (q > 1), or is not (q < 1). The edge back has an area of weight / p, all of
+    which stands, so p never causes a rejection. A sink answers -1.
+
+    Finding the edge back takes a search, which few draws need. The first point falls on the plain list, and on a
+    margin with room for what 1/p may add to the heaviest edge. One that hits no edge's area is drawn again, exactly.
     """
-    out, unsure = np.empty(len(nodes), np.int32), np.zeros(len(nodes), np.bool_)
+    out, unsure = np.empty(len(nodes), np.int32), np.empty(len(nodes), np.bool_)
+    keys, points = np.empty(len(nodes), np.uint64), np.empty(len(nodes), np.float64)
     stream, envelope, floor = mix(seed, STEPS), max(1.0, 1 / q), min(1.0, 1 / q)
+    bias, (lows, sizes) = 1 / p / envelope, _lists_of(offsets, stride, nodes)
+    margin = max(0.0, bias - 1)
     for i in range(len(nodes)):
-        row = np.uint32(nodes[i]) // np.uint32(stride)
-        if sinks[row]:
-            out[i] = -1
-            continue
-        low, high = offsets[row], offsets[row + 1]
-        after = _first_above(neighbours, low, high, previous[i])
-        back = after - 1 if after > low and neighbours[after - 1] == previous[i] else after
-        left, through = _weight_before(cumulative, low, back), _weight_before(cumulative, low, after)
-        others = left + (_weight_before(cumulative, low, high) - through)
-        bits = mix(mix(stream, first_walk + walkers[i]), draws[i])
-        point = uniform(bits) * (others + (through - left) / p / envelope)
-        if back < after and point >= others:
-            out[i] = previous[i]
-            continue
-        if point < left or after == high:
-            out[i] = neighbours[_entry_at(cumulative, low, low, max(low, back - 1), point)]
-        else:
-            out[i] = neighbours[_entry_at(cumulative, low, after, high - 1, point - left + through)]
-        unsure[i] = uniform(mix(bits, 0)) * envelope >= floor
+        keys[i] = mix(mix(stream, first_walk + walkers[i]), draws[i])
+        points[i] = uniform(keys[i]) * (_weight_before(cumulative, lows[i], lows[i] + sizes[i]) + margin)
+    places = _entries_at(cumulative, lows, sizes, points)
+    for i in range(len(nodes)):
+        low, high, height = lows[i], lows[i] + sizes[i], uniform(mix(keys[i], 0))
+        found, beyond = neighbours[at(places[i])], points[i] - _weight_before(cumulative, low, high)
+        if beyond >= 0 or (found == previous[i] and uniform(mix(keys[i], 1)) >= bias):
+            found, back = _draw_around(neighbours, cumulative, low, high, previous[i], bias, mix(keys[i], 2))
+            if 0 <= beyond < margin * back:
+                found = previous[i]
+        sink = sinks[np.uint32(nodes[i]) // np.uint32(stride)]
+        out[i], unsure[i] = -1 if sink else found, (height * envelope >= floor) & (found != previous[i]) & ~sink
     return out, unsure
 
 
@@ -115,11 +180,11 @@ def has_edges(
     offsets: np.ndarray, neighbours: np.ndarray, stride: int, sources: np.ndarray, targets: np.ndarray
 ) -> np.ndarray:
     """Whether each target is in its source's row."""
-    out = np.empty(len(sources), np.bool_)
+    out, (places, sizes) = np.empty(len(sources), np.bool_), _lists_of(offsets, stride, sources)
+    lows = places.copy()
+    _search_each(neighbours, places, sizes, targets)
     for i in range(len(sources)):
-        row = np.uint32(sources[i]) // np.uint32(stride)
-        after = _first_above(neighbours, offsets[row], offsets[row + 1], targets[i])
-        out[i] = after > offsets[row] and neighbours[after - 1] == targets[i]
+        out[i] = neighbours[at(max(lows[i], places[i] - 1))] == targets[i]
     return out
 
 
@@ -160,7 +225,8 @@ def group_by_partition(nodes: np.ndarray, stride: int) -> tuple[np.ndarray, np.n
     bounds, order = np.zeros(stride + 2, np.int64), np.empty(len(nodes), np.int64)
     for node in nodes:
         bounds[np.uint32(node) % np.uint32(stride) + 2] += 1
-    bounds = np.cumsum(bounds)
+    for k in range(stride + 1):
+        bounds[k + 1] += bounds[k]
     for i in range(len(nodes)):
         slot = np.uint32(nodes[i]) % np.uint32(stride) + 1
         order[bounds[slot]] = i

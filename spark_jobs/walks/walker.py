@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.kernels import trials
 from psembed.psserver.kernels.hashing import shuffled
 from psembed.psserver.specs import MAX_WALKERS
 from psembed.psserver.wire.graph_pb2 import StepRequest
 
-CHUNK_TOKENS = 4_000_000
+CHUNK_TOKENS = 80 * MAX_WALKERS
 
 
 class Walks(NamedTuple):
@@ -59,6 +60,8 @@ class Walker:
             stuck = np.flatnonzero(steps[1] < 0)
             steps[0, stuck], steps[1, stuck] = ~steps[1, stuck], steps[0, stuck]
         by_walk = np.ascontiguousarray(steps.T)
+        if steps[-1].min() >= 0:
+            return Walks(by_walk.ravel(), np.full(count, self.length))
         made = by_walk >= 0
         return Walks(by_walk[made], np.count_nonzero(made, axis=1))
 
@@ -94,24 +97,15 @@ def _first_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> 
 
 def _second_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
     """Rejection sampling, each walker at its own pace: in a request it either asks for a candidate or checks one."""
-    length, count = steps.shape
-    flat, draws = steps.reshape(-1), np.full(count, 2, np.uint32)
-    at = np.arange(count) + count  # where in `flat` each walker stands
-    moving, checking, candidates = np.flatnonzero(steps[1] >= 0), np.zeros(0, np.int64), np.zeros(0, np.int32)
-    while len(moving) or len(checking):
-        here = at[moving]
+    walkers = np.flatnonzero(steps[1] >= 0)
+    columns = np.broadcast_arrays(walkers, 1, steps[0, walkers], steps[1, walkers], 2, -1)
+    state = np.stack(columns, axis=1, dtype=np.int32)
+    moves, checks = np.empty((4, len(state)), np.int32), np.empty((2, len(state)), np.int32)
+    while len(state):
+        moving, checking = trials.questions(state, moves, checks)
         answers = graph.step(
             header,
-            {"nodes": flat[here], "previous": flat[here - count], "walkers": moving, "draws": draws[moving]},
-            {"sources": flat[at[checking] - count], "targets": candidates},
+            dict(zip(("nodes", "previous", "walkers", "draws"), moves[:, :moving], strict=True)),
+            dict(zip(("sources", "targets"), checks[:, :checking], strict=True)),
         )
-        draws[moving] += 1
-        kept, sure = answers.exists == (header.q > 1), ~answers.unsure & (answers.nodes >= 0)
-        advanced = np.concatenate([moving[sure], checking[kept]])
-        at[advanced] += count
-        flat[at[advanced]] = np.concatenate([answers.nodes[sure], candidates[kept]])
-        moving, checking, candidates = (
-            np.concatenate([advanced[at[advanced] < (length - 1) * count], checking[~kept]]),
-            moving[answers.unsure],
-            answers.nodes[answers.unsure],
-        )
+        state = state[: trials.settle(state, steps, answers.nodes, answers.unsure, answers.exists == (header.q > 1))]

@@ -22,7 +22,7 @@ def walks_on(job, arcs, walker, count, weights=None, partitions=3, **options):
 
 @pytest.mark.parametrize("directed", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("p", "q"), [(1, 1), (0.25, 0.25), (4, 0.5), (0.5, 2), (3, 5), (0.02, 1)])
+@pytest.mark.parametrize(("p", "q"), [(1, 1), (0.25, 0.25), (4, 0.5), (0.5, 2), (3, 5), (0.02, 1), (0.2, 0.5)])
 def test_transitions_have_node2vecs_probabilities(job, p, q, weighted, directed):
     random = np.random.default_rng([int(100 * p), int(100 * q), weighted, directed])
     matrix = (random.random((9, 9)) < 0.45) * (random.uniform(0.2, 5, (9, 9)) if weighted else 1.0)
@@ -82,6 +82,15 @@ def test_the_largest_draw_stays_within_its_row(cumulative):
     """The row is the first two entries. Rounding can carry the largest draw to the row's whole weight."""
     total = cumulative[1] if cumulative else 2.0
     assert adjacency._entry_at(np.array(cumulative), 0, 0, 1, total) == 1
+
+
+def test_edges_are_found_in_lists_of_any_length():
+    random = np.random.default_rng(0)
+    matrix = (random.random((70, 300)) < random.random((70, 1)) ** 3) | np.eye(70, 300, dtype=bool)
+    offsets, neighbours = np.r_[0, matrix.sum(axis=1).cumsum()], matrix.nonzero()[1].astype(np.int32)
+    asked = random.permutation(np.argwhere(np.ones_like(matrix))).astype(np.int32)
+    sources, targets = (np.frombuffer(column.tobytes(), np.int32) for column in asked.T)
+    assert (adjacency.has_edges(offsets, neighbours, 1, sources, targets) == matrix[sources, targets]).all()
 
 
 def test_a_hub_whose_list_spans_messages_keeps_every_leaf(job):
