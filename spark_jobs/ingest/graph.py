@@ -22,40 +22,49 @@ class Graph:
     """`nodes.table` also has `sink`, and `degree`: the length of the node's list on the tier."""
 
     nodes: Nodes
-    # A row for each ordered pair of nodes that a row of the input joins: `key`, `other`, and the merged weights
-    # of the edges `outward` and `inward`, null where there is none.
-    pairs: DataFrame
+    # One row for two nodes that a row of the input joins: `key`, `other`, and the merged weights of the edges
+    # `outward` and `inward`, null where there is none.
+    links: DataFrame
     directed: bool
     weighted: bool  # false if all edges weigh the same
     edges: int
     entries: int
     facts: dict[str, Any]  # for the plan and the report
 
+    @property
+    def pairs(self) -> DataFrame:
+        """Each link as each of its ends sees it."""
+        return _from_both_ends(self.links)
+
     def release(self) -> None:
         self.nodes.release()
-        self.pairs.unpersist()
+        self.links.unpersist()
 
 
 def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
     directed = directed and not table.symmetric
-    pairs = _pairs(table, directed, repeats).persist()
+    links = _links(table, directed, repeats).persist()
     edge = sql.xxhash64(
         key_hash(sql.col("other"), table.typed),
         *(sql.coalesce(sql.col(name), sql.lit(0)).cast("float") for name in ("outward", "inward")),
     )
     linked = sql.coalesce("outward", "inward").isNotNull()
     out_degree, sink = sql.count("outward"), (sql.count("outward") == 0) & (sql.count("inward") > 0)
-    per_node = pairs.groupBy("key").agg(
-        # A node that nothing points to is still visited by the walks that start from it.
-        sql.when(sql.bool_or(linked), sql.coalesce(sql.sum("inward"), sql.lit(sys.float_info.min))).alias("visits"),
-        sql.bit_xor(sql.when(linked, edge)).alias("fingerprint"),
-        sink.alias("sink"),
-        sql.when(sink, sql.count("inward")).otherwise(out_degree).alias("degree"),
-        sql.count_if(linked).alias("neighbours"),
-        sql.min("outward").alias("lightest"),
-        sql.max("outward").alias("heaviest"),
-        sql.sum("loops").alias("loops"),
-        sql.sum("zeros").alias("zeros"),
+    per_node = (
+        _from_both_ends(links)
+        .groupBy("key")
+        .agg(
+            # A node that nothing points to is still visited by the walks that start from it.
+            sql.when(sql.bool_or(linked), sql.coalesce(sql.sum("inward"), sql.lit(sys.float_info.min))).alias("visits"),
+            sql.bit_xor(sql.when(linked, edge)).alias("fingerprint"),
+            sink.alias("sink"),
+            sql.when(sink, sql.count("inward")).otherwise(out_degree).alias("degree"),
+            sql.count_if(linked).alias("neighbours"),
+            sql.min("outward").alias("lightest"),
+            sql.max("outward").alias("heaviest"),
+            sql.sum("loops").alias("loops"),
+            sql.sum("zeros").alias("zeros"),
+        )
     )
     aggregates = {
         "entries": sql.sum("degree"),
@@ -69,7 +78,7 @@ def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
     nodes = number_nodes(per_node, table.typed, table.rows_kept, aggregates)
     edges, loops, zeros = nodes.total("arcs") // (1 if directed else 2), nodes.total("loops"), nodes.total("zeros")
     weights = {piece[name] for piece in nodes.pieces for name in ("lightest", "heaviest")} - {None}
-    graph = Graph(nodes, pairs, directed, len(weights) > 1, edges, nodes.total("entries"), {})
+    graph = Graph(nodes, links, directed, len(weights) > 1, edges, nodes.total("entries"), {})
     if not edges:
         graph.release()
         raise InputError(f"{table.name}: no edge is left, after {loops:,} self loops and {zeros:,} zero weights")
@@ -94,13 +103,9 @@ def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
     return graph
 
 
-def _pairs(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
+def _links(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
     src, dst = (node_key(end, f"{end}_type" if table.typed else None) for end in ("src", "dst"))
-
-    def seen_from(key: Column, other: Column, forward: bool) -> Column:
-        return sql.struct(key.alias("key"), other.alias("other"), sql.lit(forward).alias("forward"))
-
-    ends = table.rows.select(sql.inline(sql.array(seen_from(src, dst, True), seen_from(dst, src, False))), "weight")
+    ends = [sql.least(src, dst).alias("key"), sql.greatest(src, dst).alias("other"), (src <= dst).alias("forward")]
     forward, weight, loop = sql.col("forward"), sql.col("weight"), sql.col("key") == sql.col("other")
 
     def merged(wanted: Column) -> Column:
@@ -108,15 +113,21 @@ def _pairs(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
         return sql.when(total > sys.float_info.max, sys.float_info.max).otherwise(total)
 
     return (
-        ends.repartition(partitions_for(ends.sparkSession, 2 * table.rows_kept), "key")  # serves both groupings
+        table.rows.select(*ends, "weight")
+        .repartition(partitions_for(table.rows.sparkSession, table.rows_kept), "key", "other")
         .groupBy("key", "other")
         .agg(
             merged(forward if directed else sql.lit(True)).alias("outward"),
             merged(~forward if directed else sql.lit(True)).alias("inward"),
-            sql.count_if(forward & loop).alias("loops"),
-            sql.count_if(forward & ~loop & (weight == 0)).alias("zeros"),
+            sql.count_if(loop).alias("loops"),
+            sql.count_if(~loop & (weight == 0)).alias("zeros"),
         )
     )
+
+
+def _from_both_ends(links: DataFrame) -> DataFrame:
+    mirrored = "other as key, key as other, inward as outward, outward as inward, 0L as loops, 0L as zeros"
+    return links.selectExpr(f"inline(array(struct(key, other, outward, inward, loops, zeros), struct({mirrored})))")
 
 
 def _hubs(nodes: Nodes) -> list[dict[str, Any]]:

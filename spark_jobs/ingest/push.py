@@ -25,14 +25,25 @@ def spread(shape: GraphSpec, servers: int, replicas: int) -> StoreSpec:
 
 
 def push_graph(graph: Graph, link: TierLink, store: str) -> None:
-    nodes, weight = graph.nodes.table, sql.when(sql.col("sink"), sql.col("inward")).otherwise(sql.col("outward"))
+    nodes = graph.nodes.table
+    # Both joins have the same table on the right, which Spark then prepares once.
+    one, two = (
+        nodes.select("key", "index", "sink").toDF(end, f"{end}_index", f"{end}_sink") for end in ("key", "other")
+    )
+    entries = (
+        f"struct({own}_index as node, {far}_index as neighbour, if({own}_sink, {entering}, {leaving}) as weight)"
+        for own, far, leaving, entering in (
+            ("key", "other", "outward", "inward"),
+            ("other", "key", "inward", "outward"),
+        )
+    )
     lists = (
-        graph.pairs.join(nodes.select("key", sql.col("index").alias("node"), "sink"), "key")
-        .where(weight.isNotNull())
-        .join(nodes.select(sql.col("key").alias("other"), sql.col("index").alias("neighbour")), "other")
-        .select("node", "neighbour", weight.alias("weight"))
+        graph.links.join(one, "key")
+        .join(two, "other")
+        .selectExpr(f"inline(array({', '.join(entries)}))")
+        .where("weight is not null")
         .repartition(partitions_for(nodes.sparkSession, graph.entries), "node")
-        .sortWithinPartitions("node", "neighbour")
+        .sortWithinPartitions(sql.expr("shiftleft(bigint(node), 32) + neighbour"))  # one number takes a radix sort
     )
     push_tables(nodes.select("index", "degree", "sink"), lists, link, store)
 

@@ -60,10 +60,15 @@ def read_delimited(
 
 
 def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
-    """Add the strings `c0`, `c1`..., and `misfit`, which is not null where a line has another number of fields."""
-    text = F.col("line")
+    """Add the strings `c0`, `c1`..., and `misfit`, which is not null where a line has another number of fields.
+
+    A line that is `plain` is only cut at its delimiters, which is several times faster than the CSV parser.
+    """
+    text = cut = F.col("line")
+    lines = lines.withColumn("plain", text.rlike(_plain_row(delimiter, width)))
     if delimiter == SPACES:
         text, delimiter = F.array_join(F.regexp_extract_all(text, F.lit(SPACED_FIELD), 0), "\t"), "\t"
+        cut = F.replace(cut, F.lit(" "), F.lit("\t"))
     schema = ", ".join(f"{key} string" for key in (*(f"c{i}" for i in range(width)), "misfit"))
     options = {
         "sep": delimiter,
@@ -73,7 +78,18 @@ def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
         "columnNameOfCorruptRecord": "misfit",
     }
     # `inline` parses a line once, however many of its fields are used.
-    return lines.select("*", F.inline(F.array(F.from_csv(text, schema, options))))
+    parsed = lines.select("*", F.inline(F.array(F.when(~F.col("plain"), F.from_csv(text, schema, options)))))
+    fields = (F.substring_index(F.substring_index(cut, delimiter, i + 1), delimiter, -1) for i in range(width))
+    return parsed.withColumns(
+        {f"c{i}": F.when(F.col("plain"), value).otherwise(F.col(f"c{i}")) for i, value in enumerate(fields)}
+    )
+
+
+def _plain_row(delimiter: str, width: int) -> str:
+    """Matches `width` fields of which none is empty, quoted or padded, in a line that is no comment and not blank."""
+    marks = "".join(rf"\x{{{ord(character):x}}}" for character in delimiter)
+    cell, between = rf'(?! )[^\x00-\x1f"{marks}]++(?<! )', r"[ \t]" if delimiter == SPACES else marks
+    return rf"^(?![#%,;]){cell}(?:{between}{cell}){{{width - 1}}}+\z"
 
 
 def _table(
@@ -108,9 +124,8 @@ def _table(
 def _verdict(layout: Layout, preamble: set[str]) -> Column:
     line, misfit = F.col("line"), F.col("misfit").isNotNull()
     mark = r"[ \t]" if layout.delimiter == SPACES else re.escape(layout.delimiter)
-    verdict = F.when(F.expr("not is_valid_utf8(line)"), "undecodable").when(
-        line.rlike(rf'^(?:[\s,;"]|{mark})*+$'), "blank"
-    )
+    blank = ~F.col("plain") & line.rlike(rf'^(?:[\s,;"]|{mark})*+$')
+    verdict = F.when(F.expr("not is_valid_utf8(line)"), "undecodable").when(blank, "blank")
     if layout.header_line:
         verdict = verdict.when(line == layout.header_line, "header")
     if preamble:
@@ -118,7 +133,7 @@ def _verdict(layout: Layout, preamble: set[str]) -> Column:
     # Among numbers, `#N/A` is no id, and `# 1 2` and `#1 2` are edges that someone commented out.
     marked, surely = (r"^\s*[#%]", r"^\s*[#%][\s#%\d]") if layout.numeric_ids else (PLAIN_COMMENT, r"^\s*(##|%%)")
     comment = F.when(misfit | line.rlike(surely), "comment").otherwise("comment_or_edge")
-    verdict = verdict.when(line.rlike(marked), comment)
+    verdict = verdict.when(F.col("plain"), None).when(line.rlike(marked), comment)
     padding = "" if layout.delimiter == SPACES else " *+"
     cell = rf'(?:{padding}"[^"]*+(?:""[^"]*+)*+"{padding}|(?!{padding}")(?:(?!{mark}).)*+)'
     well_quoted = line.rlike(rf"(?s)^{cell}(?:{mark}{cell})*+$")

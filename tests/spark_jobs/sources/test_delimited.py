@@ -5,8 +5,10 @@ import io
 import random
 
 import pytest
+from pyspark.sql import functions as F
 
 from psembed.psserver.errors import InputError
+from psembed.spark_jobs.sources import delimited
 from psembed.spark_jobs.sources.files import HEAD_BYTES
 
 GRAPH = [("a", "b", 1.5), ("b", "c", 2.0)]
@@ -195,3 +197,15 @@ def test_a_truncated_gzip_is_refused(read, write, unusual_session, kept):
     with pytest.raises(InputError, match=r"e\.csv\.gz cannot be read") as refusal:
         read(write(gzip.compress(PAST_THE_HEAD.encode() * 3)[:kept], "e.csv.gz"), bad_rows="drop")
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("delimiter", [",", "::", " "])
+def test_cutting_a_plain_line_gives_what_the_parser_would(spark, monkeypatch, delimiter):
+    draw = random.Random(0)
+    pieces = [*[delimiter] * 6, *"aabb11é", *' \t":,;#\\\u00a0\u2028']
+    text = "\n".join("".join(draw.choices(pieces, k=draw.randint(3, 8))) for _ in range(4000))
+    lines = spark.range(1).select(F.explode(F.split(F.lit(text), "\n")).alias("line"))
+    quick = delimited.split_lines(lines, delimiter, 3).toArrow()
+    monkeypatch.setattr(delimited, "_plain_row", lambda *_: "(?!)")
+    assert sum(quick["plain"].to_pylist()) > 50
+    assert quick.drop("plain") == delimited.split_lines(lines, delimiter, 3).drop("plain").toArrow()
