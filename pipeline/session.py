@@ -5,8 +5,9 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 from pyspark import SparkConf, SparkContext
@@ -14,8 +15,22 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from psembed.psserver.errors import InputError
+from psembed.spark_jobs.tasks import run_tasks
 
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
+_JVM_FLAGS = [
+    "-XX:+IgnoreUnrecognizedVMOptions",
+    "-XX:+UseParallelGC",
+    "-XX:-UsePerfData",
+    # Spark loads some 20,000 classes of its own, which need no checking.
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+    # The optimising compiler is for the loops over rows. By default it spends more on the planner than it saves.
+    "-XX:Tier4InvocationThreshold=150000",
+    "-XX:Tier4MinInvocationThreshold=20000",
+    "-XX:Tier4CompileThreshold=300000",
+    "-XX:Tier4BackEdgeThreshold=300000",
+]
 _GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
 
 
@@ -31,7 +46,12 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     config = {
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
         "spark.driver.memory": f"{max(1024, psutil.virtual_memory().total // 4 >> 20)}m",
-        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -XX:-UsePerfData",
+        "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
+        "spark.python.daemon.module": "psembed.spark_jobs.daemon",
+        "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC
+        "spark.sql.ui.explainMode": "simple",
+        "spark.sql.execution.combineAdjacentAggregation": "true",
+        "spark.sql.inMemoryColumnarStorage.compressed": "false",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": str(min(workers, os.cpu_count() or 1) * 2),
@@ -39,8 +59,18 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
         "spark.python.sql.dataFrameDebugging.enabled": "false",
     }
+    fresh = SparkSession.getActiveSession() is None
     with nullcontext() if verbose else _silent_children():
-        return SparkSession.builder.appName("psembed").config(map=dict(config)).getOrCreate()
+        spark = SparkSession.builder.appName("psembed").config(map=dict(config)).getOrCreate()
+    if fresh:
+        threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
+    return spark
+
+
+def _start_workers(spark: SparkSession) -> None:
+    """Have Python's workers and Spark's classes load on another core, while the driver plans its first job."""
+    with suppress(Exception):  # a command may end first, and one that needs a worker reports for itself
+        run_tasks(spark, 1, int)
 
 
 def _join_submitted(verbose: bool) -> SparkSession:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 MACHINE = platform.node()
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -27,10 +27,14 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def limit_malloc_arenas() -> None:
-    """glibc gives threads heaps of their own, each of which keeps the messages that it has freed."""
+def tune_malloc() -> None:
+    """Have glibc reuse the memory of freed messages, in few heaps.
+
+    It would give each thread a heap, and hand a large message's pages back only to fault them in for the next.
+    """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+        for option, value in ((_M_ARENA_MAX, 2), (_M_MMAP_THRESHOLD, 4 << 20), (_M_TRIM_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release() -> str:

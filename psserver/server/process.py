@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from psembed.psserver.access import Access
 from psembed.psserver.errors import TierError
-from psembed.psserver.machine import free_memory, limit_malloc_arenas, release
+from psembed.psserver.machine import free_memory, release, tune_malloc
 from psembed.psserver.server import services
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.tables import table_methods
@@ -45,7 +45,7 @@ def run_server(
 
     It also ends after `orphaned_after` seconds without the coordinator.
     """
-    limit_malloc_arenas()
+    tune_malloc()
     service = Service(endpoint, access, threads)
     me = Server(name=f"{service.address}/{uuid.uuid4().hex[:8]}", capacity=capacity or free_memory(), release=release())
     me.long_calls = threads * 3 // 4
