@@ -24,7 +24,7 @@ RUN python3 -m venv /opt/psembed \
     && ln -s /opt/psembed/lib/python3*/site-packages/pyspark "$SPARK_HOME"
 
 COPY . /src/
-RUN pip install --no-cache-dir --no-deps /src && install /src/deploy/*.sh /usr/local/bin && rm -r /src
+RUN pip install --no-cache-dir --no-deps /src && install /src/deploy/*.sh /opt/psembed/bin && rm -r /src
 
 USER 10001
 WORKDIR /home/psembed
