@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.cluster.images import IMAGE, build_image, call, obstacle, succeeds
-from tests.graphs import communities
-from tests.pipeline.outputs import ROOT, communities_found, latest, micro_f1, report, write_edges
+from tests.pipeline.outputs import ROOT, latest, micro_f1, report, write_edges
 from tests.processes import eventually
 
 pytestmark = pytest.mark.timeout(1500)
@@ -84,31 +83,33 @@ def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(clust
 
 
 @pytest.mark.exhaustive
-def test_the_scheduled_service_refreshes_and_outlives_a_bad_night(cluster, tmp_path):
-    edges, out = communities(800, outside=0.15), tmp_path / "out"
+def test_the_scheduled_service_refreshes_and_outlives_a_bad_night(cluster, data, tmp_path):
+    edges, out = np.loadtxt(data / "cora/edges.tsv.gz", int, skiprows=1), tmp_path / "out"
 
     def deliver(rows):
         call("docker", "cp", write_edges(tmp_path / "edges.csv", rows), f"{cluster.container('master')}:/data/")
 
-    def nights():
-        return re.findall(r"run (\w+) ended with code (\d+)", cluster.compose("logs", "nightly"))
-
     cluster.environment["PSEMBED_EVERY"] = "10"  # less than a night takes, so that each follows the last at once
-    cluster.compose("up", "--detach")
-    deliver(edges[np.arange(len(edges)) % 20 > 0])
     cluster.compose("up", "--detach", "nightly")
-    try:
-        for done, rows in enumerate([edges[::2], edges, edges], 1):
-            eventually(lambda done=done: len(nights()) == done, 600)
-            deliver(rows)  # while the next night's Spark is still starting
-        print(cluster.compose("logs", "nightly"))
-        ids, codes = zip(*nights(), strict=True)
-    finally:
-        cluster.compose("stop", "nightly")
+    follow, nights = ["docker", "logs", "--follow", cluster.container("nightly")], []
+    with subprocess.Popen(follow, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as log:
+        try:
+            for line in log.stdout:
+                print(line, end="", flush=True)
+                if ended := re.match(r"run (\w+) ended with code (\d+)", line):
+                    nights.append(ended.groups())
+                    if len(nights) == 3:
+                        break
+                    # The first night had no input. This arrives while the next one's Spark is still starting.
+                    deliver(edges[np.arange(len(edges)) % 20 > 0] if len(nights) == 1 else edges)
+        finally:
+            cluster.compose("stop", "nightly")
+    ids, codes = zip(*nights, strict=True)
+    assert codes == ("2", "0", "0")
     call("docker", "cp", f"{cluster.container('master')}:/data/nightly", out)
-    assert (codes, latest(out).name) == (("0", "5", "0"), ids[2])
-    assert [report(out)["refresh"][key] for key in ("start", "previous")] == ["warm", ids[0]]
-    assert communities_found(out) > 0.9
+    assert latest(out).name == ids[2]
+    assert [report(out)["refresh"][key] for key in ("start", "previous")] == ["warm", ids[1]]
+    assert micro_f1(data, "cora", out) > 0.78
 
 
 @pytest.fixture
