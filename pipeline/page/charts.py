@@ -20,12 +20,13 @@ class Axis(NamedTuple):
         """A few steps of 1, 2 or 5 times a power of ten. Whole numbers get whole steps."""
         low, high = min(values), max(values)
         # An axis spans at least a fiftieth of its values, so that noise does not look like a trend.
-        rough = max(high - low, max(abs(low), abs(high)) / 50) / 4 or 1
+        lowest = min(low, high - max(abs(low), abs(high)) / 50)
+        rough = (high - lowest) / 4 or 1
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         if all(isinstance(value, int) for value in values):
             step = max(1, step)
-        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        first, last = math.floor(lowest / step + 1e-9), math.ceil(high / step - 1e-9)
         return cls(min(first, last - 1) * step, last * step, step)
 
     def place(self, value: float) -> float:

@@ -97,7 +97,7 @@ def test_every_section_shows_its_figures():
         "degrees": "1 900 2–3 5",
         "input": "read 5,050 used 5,045 merged 2 dropped: self loop 3",
         "map": "20 sampled nodes",
-        "neighbours": "alice alice (0.91)",
+        "neighbours": "alice alice (0.91) The nearest among all 905 nodes.",
         "settings": "p 1.0 sql alice",
     }
     assert page.sections() == list(expected)
@@ -180,6 +180,7 @@ def test_an_axis_holds_its_values_and_its_labels_tell_the_truth():
         chart = charts.line(values)
         bottom, *_, top = (float(s.replace(",", "").replace("M", "e6").replace("G", "e9")) for _, s in chart.ticks)
         assert 2 <= len({label for _, label in chart.ticks}) == len(chart.ticks) <= 6
+        assert top - bottom >= max(map(abs, values)) / 51
         for mark, value in zip(chart.marks, values, strict=True):
             assert 0 <= mark.y <= 100
             assert mark.y == pytest.approx(100 * (top - value) / (top - bottom), abs=0.01)
