@@ -1,5 +1,7 @@
 """A run's nodes and vectors, and the sample of them that has labels."""
 
+import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,8 @@ from pyspark.sql import functions as sql
 
 from psembed.psserver.errors import require
 from psembed.spark_jobs.ingest.numbering import key_hash, node_key
+
+log = logging.getLogger(__name__)
 
 MAX_SAMPLE = 50_000  # labelled nodes, or test edges
 MAX_SAMPLE_FLOATS = 256 * MAX_SAMPLE  # so wider vectors make the sample smaller
@@ -74,6 +78,8 @@ def labelled_sample(embeddings: Embeddings, labels: DataFrame, name: str, node_t
     names = sorted(row.label for row in labels.select("label").distinct().limit(MAX_LABELS + 1).collect())
     require(len(names) <= MAX_LABELS, f"{name} has more labels than the limit of {MAX_LABELS}; keep the commonest")
     require(len(names) > 1, f"{name} has {len(names)} distinct labels{_among(node_type)}, and classification needs two")
+    if pair := spelt_alike(names):
+        log.warning("%s: %r and %r count as two labels; if they are one, spell them alike", name, *pair)
 
     columns = embeddings.describing()
     nodes = labels.groupBy(key).agg(sql.collect_set("label").alias("labels"))
@@ -90,6 +96,16 @@ def labelled_sample(embeddings: Embeddings, labels: DataFrame, name: str, node_t
         f"{name}: its ids, such as {sample['id'][0].as_py()!r}, name no node{_among(node_type)} in the run",
     )
     return Labelled(matrix(sample["vector"]), _indicator(sample["labels"].to_pylist(), names), total, total - found)
+
+
+def spelt_alike(labels: Sequence[str]) -> tuple[str, str] | None:
+    """Two labels that differ only in letter case, Unicode form or a final full stop."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        first = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(". "), label)
+        if first != label:
+            return first, label
+    return None
 
 
 def _among(node_type: str | None) -> str:

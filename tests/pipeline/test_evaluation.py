@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from psembed.spark_jobs.evaluation.nodes import spelt_alike
 from tests.graphs import communities
 from tests.pipeline.outputs import micro_f1, write_edges
 
@@ -45,6 +46,12 @@ def test_a_graph_is_split_embedded_and_scored(psembed, offline, tmp_path):
 
     other = offline("evaluate", out, asked, "--test-edges", asked, code=2)
     assert "name the edges that it trained on" in other.stderr
+
+
+def test_labels_that_may_be_one_are_noticed():
+    for other in ("BLUE", "blue.", "\uff42lue"):
+        assert spelt_alike(["blue", "red", other]) == ("blue", other)
+    assert spelt_alike(["1.0", "10", "C", "C++"]) is None
 
 
 def test_it_must_be_told_what_to_score_by(offline, tmp_path):
