@@ -51,7 +51,10 @@ class AlgorithmSettings(BaseModel):
         "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
     )
     smooth: float = Field(
-        1.0, ge=0, le=100, description="Add this many times the mean of its neighbours' vectors to each node's."
+        1.0,
+        ge=0,
+        le=100,
+        description="Add this many times its neighbours' mean to each vector, and fix its length.",
     )
     order: Literal["first", "second", "both"] = Field(
         "both", description="line: bring neighbours together, or nodes with the same neighbours, or half of each."

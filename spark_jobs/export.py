@@ -20,16 +20,24 @@ from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, vect
 # U and V are little-endian float32 in one value each, which Parquet writes several times faster than a list.
 STATE_FIELDS = "u binary, v binary, history_u float, history_v float"
 STATE_COLUMNS = [field.split()[0] for field in STATE_FIELDS.split(",")]
+SMOOTHED_LENGTH = 3.0  # about that of trained vectors; a linear model's usual penalty is too strong for length 1
 
 # From rows' values, their histories, and their neighbours' mean of U + V if there is a graph.
 Make = Callable[[np.ndarray, np.ndarray, np.ndarray | None], list[pa.Array]]
 
 
+def smoothed(own: np.ndarray, near: np.ndarray, smooth: float) -> np.ndarray:
+    """The direction of own + smooth * near. The sum's length would mostly tell how alike the neighbours are."""
+    sums = own + smooth * near.astype(np.float64)
+    return (sums * (SMOOTHED_LENGTH / np.linalg.norm(sums, axis=-1, keepdims=True).clip(1e-300))).astype(np.float32)
+
+
 def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None = None, smooth: float = 0) -> DataFrame:
-    """`id`, `type` if there is one, and `vector`: U + V, plus `smooth` times its neighbours' mean in `graph`."""
+    """`id`, `type` if there is one, and `vector`: U + V, `smoothed` over `graph` unless `smooth` is 0."""
 
     def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
-        return [vector_column(values.sum(axis=1) + (0 if near is None else smooth * near))]
+        own = values.sum(axis=1)
+        return [vector_column(own if near is None else smoothed(own, near, smooth))]
 
     keys = nodes.table.select(*nodes.key_columns, "index")
     return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None).drop("index")

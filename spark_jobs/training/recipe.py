@@ -9,7 +9,7 @@ from psembed.spark_jobs.training.profile import Profile
 
 IN_FLIGHT_SHARE = 1e-3  # of the run's tokens
 RANGE_SIZE = 8
-DECAY = 0.017  # for each unit of context weight: 0.1 for a token with a full window of 10
+DECAY = 0.022  # for each unit of context weight: 0.13 for a token with a full window of 10
 LAST_RATE_SHARE = 0.01
 
 

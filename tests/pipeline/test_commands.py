@@ -45,7 +45,8 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
             sum(np.frombuffer(state[node][name], "<f4") for name in "uv"),
             np.frombuffer(state[node]["near"], "<f2"),
         )
-        np.testing.assert_allclose(own + Settings().smooth * near, vector, atol=2e-3)
+        total = own + Settings().smooth * near
+        np.testing.assert_allclose(3 * total / np.linalg.norm(total), vector, atol=2e-3)
         assert state[node]["history_u"] > 0.3
 
     failed = psembed("run", edges, "--out", out, "--run-id", "second", *QUICK, "--learning-rate", 1e30, code=3)

@@ -18,7 +18,7 @@ def score(data, name, out, *flags):
     return found
 
 
-@pytest.mark.parametrize(("name", "least"), [("blogcatalog", 0.41), ("ppi", 0.205), ("cora", 0.805), ("github", 0.855)])
+@pytest.mark.parametrize(("name", "least"), [("blogcatalog", 0.42), ("ppi", 0.22), ("cora", 0.82), ("github", 0.857)])
 def test_default_settings_reach_the_stated_quality_and_traffic(data, tmp_path, name, least):
     assert score(data, name, tmp_path) >= least
     assert report(tmp_path)["stages"]["train"]["bytes"] <= 230 * report(tmp_path)["training"]["tokens"]

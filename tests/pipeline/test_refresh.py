@@ -13,6 +13,7 @@ import psembed as api
 from psembed.pipeline.claims import claimed
 from psembed.pipeline.gates import mean_cosine
 from psembed.pipeline.runs import Run
+from psembed.spark_jobs.export import smoothed
 from psembed.spark_jobs.storage import LocalPlace
 from tests.graphs import agreement, communities
 from tests.pipeline.outputs import latest, report, vectors, write_edges
@@ -137,10 +138,8 @@ def test_a_cold_backfill_is_turned_onto_the_run_before_it_and_leaves_latest(psem
     assert cosine(between, out / "runs/one") > 0.7
     # The state is turned too, so that the next night starts in this space.
     u, v, near = (by_id(between, "state", column)["5"] for column in ("u", "v", "near"))
-    smoothing = manifest(between)["config"]["smooth"] * np.frombuffer(near, "<f2")
-    np.testing.assert_allclose(
-        np.frombuffer(u, "<f4") + np.frombuffer(v, "<f4") + smoothing, by_id(between)["5"], atol=3e-3
-    )
+    own, smooth = np.frombuffer(u, "<f4") + np.frombuffer(v, "<f4"), manifest(between)["config"]["smooth"]
+    np.testing.assert_allclose(smoothed(own, np.frombuffer(near, "<f2"), smooth), by_id(between)["5"], atol=3e-3)
 
 
 def test_what_would_break_the_space_is_refused_before_training(psembed, out, tmp_path):
