@@ -146,6 +146,11 @@ def _features(
         crosses=settings.crosses,
     )
     moments = preparation.sum_moments(known, recipe)
+    rare, count = (
+        [counts[:, 0].sum() for counts in moments.categories],
+        census.count - sum(census.labels(Part.HELD_OUT)),
+    )
+    preparation.report_rare(recipe, rare, count, "if it holds numbers, write them without units")
     full, plain = (choose_features(recipe, moments, settings.select, vectors=used) for used in (True, False))
     require(full.names(), "no feature varies among the examples to train on")
     if settings.select:

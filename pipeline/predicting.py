@@ -43,9 +43,12 @@ def predict_rows(
         rows = preparation.with_vectors(examples.rows, vectors, [end.type for end in model.ends]).withColumns(flags)
         scored = probabilities(rows, model.features, load, ["row", *flags, *columns.carried]).persist()
         try:
-            unknown = measure(scored, {flag: F.count_if(flag) for flag in flags})
-            preparation.report_unknown(columns.ends, [unknown[flag] for flag in flags], examples.count)
-            to.take(scored.orderBy("row").drop("row", *flags).toDF(*columns.carried.values(), "probability"))
+            rare = {key: F.count_if(F.col("rare")[position]) for position, key in enumerate(columns.categories)}
+            found = measure(scored, {flag: F.count_if(flag) for flag in flags} | rare)
+            preparation.report_unknown(columns.ends, [found[flag] for flag in flags], examples.count)
+            advice = "check that it is spelt as it was for fit"
+            preparation.report_rare(recipe, [found[key] for key in rare], examples.count, advice)
+            to.take(scored.orderBy("row").drop("row", "rare", *flags).toDF(*columns.carried.values(), "probability"))
         finally:
             scored.unpersist()
 

@@ -102,6 +102,14 @@ def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int) -> N
     log.info("rows with an id that has no vector: %s", ", ".join(shares))
 
 
+def report_rare(recipe: Recipe, rare: Sequence[int], count: int, advice: str) -> None:
+    """Warn of each category in which most rows have the code that rare and new values share."""
+    for category, rows in zip(recipe.categories, rare, strict=True):
+        if 2 * rows > count:
+            message = "column %r is a category, and in %.0f%% of the rows its value is too rare or new to be of use; %s"
+            log.warning(message, category.name, 100 * rows / count, advice)
+
+
 def with_parts(rows: DataFrame, ends: int, holdout: float, seed: int) -> DataFrame:
     """Add `part` and `draw`. The latest rows are held out, or without times all those of some nodes or pairs."""
     ids = F.array_sort(F.array(*(f"id{end}" for end in range(ends))))

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql.types import DoubleType, StructType
+from pyspark.sql.types import ArrayType, BooleanType, DoubleType, StructType
 from scipy.optimize import minimize
 from scipy.special import expit
 
@@ -72,12 +72,16 @@ def evaluate(rows: DataFrame, features: Features, load: Callable[[], Scorer]) ->
 
 
 def probabilities(rows: DataFrame, features: Features, load: Callable[[], Scorer], carried: list[str]) -> DataFrame:
-    """The `carried` columns, and `probability`."""
+    """The `carried` columns, `probability`, and `rare`: for each category, whether the model lacks its value."""
 
     def task(batches: Batches) -> Batches:
         logits = load()
         for batch in batches:
-            chances = expit(logits(features.encode(batch)).astype(np.float64))
-            yield batch.select(carried).append_column("probability", pa.array(chances))
+            inputs = features.encode(batch)
+            chances = pa.array(expit(logits(inputs).astype(np.float64)))
+            offsets = np.arange(len(batch) + 1, dtype=np.int32) * len(features.sizes)
+            rare = pa.ListArray.from_arrays(offsets, inputs.codes.ravel() == 0)
+            yield batch.select(carried).append_column("probability", chances).append_column("rare", rare)
 
-    return rows.mapInArrow(task, StructType([rows.schema[name] for name in carried]).add("probability", DoubleType()))
+    kept = StructType([rows.schema[name] for name in carried])
+    return rows.mapInArrow(task, kept.add("probability", DoubleType()).add("rare", ArrayType(BooleanType())))

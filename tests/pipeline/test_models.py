@@ -110,6 +110,11 @@ def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, 
     again = subprocess.check_output([sys.executable, "-c", SCORE_WITHOUT_SPARK, file, tmp_path / "batch"])
     assert json.loads(again) == pytest.approx(list(scored.probability[:-1]), abs=1e-6)
 
+    assert "is a category" not in result.stderr
+    rows[:4].assign(device=["TV", "TV", "Phone", "tv"]).to_csv(tmp_path / "new.csv", index=False)
+    result = offline("predict", tmp_path, tmp_path / "new.csv", "--model", file)
+    assert "column 'device' is a category, and in 75% of the rows" in result.stderr
+
     store_run(tmp_path, RUN, name="anew", space="second")
     arguments = "predict", tmp_path, tmp_path / "new.csv", "--model", file
     assert "fitted on run night, and run anew is in an unrelated space" in offline(*arguments, code=2).stderr
@@ -133,10 +138,13 @@ def test_examples_about_one_node_select_the_features_that_matter(offline, tmp_pa
     kind = np.where(MATRIX[:, 1] > MATRIX[:, 4], "Buyer", np.where(MATRIX[:, 0] > 0, "visitor", "none"))
     noise = np.random.default_rng(3).integers(4, size=2 * NODES)
     table = pd.DataFrame({"id": [f"0{n}" for n in range(2 * NODES)], "shop_id": noise, "age": noise, "kind": kind})
+    table["height"] = [f"{n} cm" for n in range(2 * NODES)]
     table.to_csv(tmp_path / "people.tsv", sep="\t", index=False)
     flags = "--label", "kind", "--positive", "buyer", "--select", 2, "--to", tmp_path / "model.json"
     result = offline("fit", tmp_path, tmp_path / "people.tsv", *flags)
-    assert "numbers = age; categories = shop_id" in result.stderr
+    assert "numbers = age; categories = shop_id, height" in result.stderr
+    assert "column 'height' is a category, and in 100% of the rows its value is too rare" in result.stderr
+    assert "'shop_id' is a category" not in result.stderr
     report = json.loads((tmp_path / "model.json").read_text())["report"]
     assert report["features"] == ["node[1]", "node[4]"]
     assert report["held_out"]["with_vectors"]["auc"] > 0.97 > 0.7 > report["held_out"]["without_vectors"]["auc"]
