@@ -20,13 +20,13 @@ def same_length(vectors: pd.DataFrame) -> pd.DataFrame:
 
 
 @threadpool_limits.wrap(limits=1)
-def micro_f1(vectors: pd.DataFrame, labels: Path) -> float:
-    """As in the DeepWalk paper: fit on half of the nodes, and give each other node as many labels as it has."""
+def micro_f1(vectors: pd.DataFrame, labels: Path, share: float = 0.5, splits: int = SPLITS) -> float:
+    """As in the DeepWalk paper: fit on a share of the nodes, and give each other node as many labels as it has."""
     pairs = pd.read_csv(labels, sep="\t", dtype=str, keep_default_na=False)
     table = pd.crosstab(pairs["node"], pairs["label"]) > 0
     x, y, scores = vectors.reindex(table.index, fill_value=0).to_numpy(), table.to_numpy(), []
-    for seed in range(SPLITS):
-        train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) // 2])
+    for seed in range(splits):
+        train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [int(len(x) * share)])
         known, unknown, odds = x[train], x[test], np.full(y[test].shape, -np.inf)
         for label in np.flatnonzero(y[train].any(axis=0)):
             odds[:, label] = LogisticRegression(max_iter=200).fit(known, y[train, label]).decision_function(unknown)

@@ -41,12 +41,12 @@ def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> D
 
 def refresh(edges: DataFrame, out: str | Path, **settings: Any) -> DataFrame:
     """As `psembed refresh`: follow the live run in `out`, publish there if the gates pass, and return the vectors."""
-    return _publish("refresh", edges, out, _check(edges, settings))
+    return _publish("refresh", edges, out, _check(edges, settings, refresh=True))
 
 
-def _check(edges: DataFrame, settings: dict[str, Any]) -> Settings:
+def _check(edges: DataFrame, settings: dict[str, Any], refresh: bool = False) -> Settings:
     require(isinstance(edges, DataFrame), "`edges` should be a Spark DataFrame of a classic session, not Spark Connect")
-    return load_settings(settings)
+    return load_settings(settings, refresh=refresh)
 
 
 def _publish(command: str, edges: DataFrame, out: str | Path, settings: Settings) -> DataFrame:

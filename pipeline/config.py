@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from psembed.psserver.errors import InputError, require
 from psembed.psserver.specs import MAX_DIM, MAX_REPLICAS, MAX_WINDOW
@@ -71,9 +71,9 @@ class AlgorithmSettings(BaseModel):
         None, gt=0, description="hope: each further edge multiplies a path by this (default: to suit the graph)."
     )
     svd_tolerance: float = Field(
-        0.02, ge=1e-6, le=1, description="hope: stop once no singular value changes by more than this share."
+        0.05, ge=1e-6, le=1, description="hope: stop once no singular value changes by more than this share."
     )
-    layers: int = Field(4, ge=1, le=6, description="struc2vec: compare degrees up to this many steps away, less one.")
+    layers: int = Field(4, ge=1, le=6, description="struc2vec: layers; layer k compares the degrees k steps away.")
     recency: float = Field(
         2.0, ge=0, le=1000, description="temporal: times that a weight halves over the edges' mean age."
     )
@@ -164,6 +164,12 @@ class Settings(
         require(
             self.ps or self.replicas <= self.servers, f"--replicas {self.replicas} needs at least as many --servers"
         )
+        return self
+
+    @model_validator(mode="after")
+    def _suit_the_algorithm(self, info: ValidationInfo) -> Self:
+        if info.context == "refresh" and "algorithm" not in self.model_fields_set:
+            return self  # it is the live run's, and these checks are made once that is known
         changed = [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
         for name in changed:
             users = [algorithm for algorithm, names in _SETTINGS_OF.items() if name in names]
@@ -206,15 +212,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
-    return load_into(Settings, given, file)
+def load_settings(given: Mapping[str, Any], file: Path | None = None, refresh: bool = False) -> Settings:
+    return load_into(Settings, given, file, refresh)
 
 
-def load_into(schema: type[Schema], given: Mapping[str, Any], file: Path | None) -> Schema:
+def load_into(schema: type[Schema], given: Mapping[str, Any], file: Path | None, refresh: bool = False) -> Schema:
     """The settings in a YAML or JSON file, overridden by those `given`."""
     stored = _read_config(file) if file else {}
     try:
-        return schema(**{**stored, **given})
+        return schema.model_validate({**stored, **given}, context="refresh" if refresh else None)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from rich.console import Console
 
 from psembed.pipeline import catalogue, claims, succession
-from psembed.pipeline.config import Settings
+from psembed.pipeline.config import Settings, load_settings
 from psembed.pipeline.context import Context, open_context
 from psembed.pipeline.jobs import Keep, Trained
 from psembed.pipeline.night import Night
@@ -47,6 +47,8 @@ def publish_run(
             if base:
                 settings = succession.inherit(settings, base.manifest["config"])
                 succession.require_compatible(settings, base)
+            elif refresh:  # no algorithm is inherited, so the other settings have to suit the default one
+                settings = load_settings(settings.model_dump(exclude_unset=True))
             report, manifest = _make(spark, run, settings, origin, base, train, began, terminal)
             report["seconds"] = round(time.time() - began, 3)
             _publish(run, report, manifest, base, refresh and settings.force, claim)

@@ -18,7 +18,7 @@ from psembed.spark_jobs.sources.edges import EdgeTable
 
 log = logging.getLogger(__name__)
 
-USUAL_PRODUCTS = 8  # with the series, for the estimate of traffic
+USUAL_PRODUCTS = 6  # with the series, for the estimate of traffic
 MESSAGE_COPIES = 4  # of a block of rows, that a server has in memory while it answers
 
 
@@ -76,12 +76,12 @@ class Hope:
         self._graph.release()
 
     def _series(self, sweep: Sweep, job: Job, needs: Needs, unit: float) -> series.Series:
-        probes = _pair(job, needs, "probe")
-        ratios = series.measure_growth(sweep, probes)
+        probes, beta = _pair(job, needs, "probe"), self._settings.katz_beta
+        ratios = series.measure_growth(sweep, probes, series.STEPS_TO_CHECK_BETA if beta else series.PROBED_STEPS)
         for store in probes:
             job.drop_store(store)
         if self._settings.proximity == "katz":
-            return series.katz(ratios, self._settings.katz_beta, unit)
+            return series.katz(ratios, beta, unit, min(series.LEFT_OUT, self._settings.svd_tolerance))
         return series.common_neighbours(ratios)
 
     def _start(self, context: Context, checkpoints: Checkpoints, stores: series.Stores) -> int:

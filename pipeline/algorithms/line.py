@@ -16,7 +16,7 @@ from psembed.spark_jobs.ingest.push import spread
 from psembed.spark_jobs.ingest.strengths import push_strengths, strengths_shape
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.training.edge_lane import EdgeLane
+from psembed.spark_jobs.training.edge_lane import EdgeLane, decay_for
 from psembed.spark_jobs.walks.edges import PIECE_EDGES, EdgeSampler
 
 
@@ -26,7 +26,8 @@ class Line(Node2Vec):
         self._cut = {"first": settings.dim, "second": 0, "both": settings.dim // 2}[settings.order]
         self._walker = self._sampler = EdgeSampler(2 * PIECE_EDGES, 1, 1, settings.seed)
         self._walks = math.ceil(self._graph.nodes.count * settings.samples_per_node / PIECE_EDGES)
-        self._make_lane = partial(EdgeLane, first_order_columns=self._cut)
+        decay = decay_for(self._graph.entries / self._graph.nodes.count)
+        self._make_lane = partial(EdgeLane, first_order_columns=self._cut, decay=decay)
 
     def needs(self, servers: int, workers: int) -> Needs:
         needs = super().needs(servers, workers)

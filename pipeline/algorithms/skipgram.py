@@ -49,6 +49,7 @@ def train_skipgram(
     corpus: Corpus,
     graph: str | None = None,
     make_lane: Callable[..., Lane] = Lane,
+    usual_rate: float = LEARNING_RATE,
 ) -> Model:
     """With the store of the nodes' `graph`, the vectors are smoothed, and walks on the tier start warm in a refresh."""
     settings, link = context.settings, context.link
@@ -68,7 +69,7 @@ def train_skipgram(
             return Reading(seen[0], seen[0] * training.expected_tokens, "tokens", f"loss {seen[1]:.3f}")
         return None
 
-    rate = (settings.learning_rate or LEARNING_RATE) * (WARM_RATE if changes else 1)
+    rate = (settings.learning_rate or usual_rate) * (WARM_RATE if changes else 1)
     with context.stage("train", gauge):
         figures = training.run(settings.window, rate, settings.seed)
     figures["slices"] = needs.stores["vectors"].partitions

@@ -27,6 +27,8 @@ from psembed.spark_jobs.tasks import run_tasks
 from psembed.spark_jobs.training.corpus import GraphWalks
 from psembed.spark_jobs.walks.layered import LayeredWalker
 
+LEARNING_RATE = 0.05  # a walk comes back to a few close peers many times, and their steps add up
+
 
 class Struc2Vec:
     predicts_edges = False
@@ -74,7 +76,7 @@ class Struc2Vec:
             for store in histograms:
                 job.drop_store(store)
         corpus = GraphWalks(context.link, peers, replace(self._walker, layered=layered), self._walks, nodes.type_sizes)
-        return train_skipgram(context, job, needs, checkpoints, nodes, corpus, peers)
+        return train_skipgram(context, job, needs, checkpoints, nodes, corpus, peers, usual_rate=LEARNING_RATE)
 
     def release(self) -> None:
         self._graph.release()

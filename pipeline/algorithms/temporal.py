@@ -1,5 +1,6 @@
 """Walks that never go back in time (Nguyen et al., 2018), and that favour recent edges."""
 
+import math
 from dataclasses import replace
 
 from psembed.pipeline.algorithms.node2vec import Node2Vec
@@ -10,7 +11,10 @@ from psembed.psserver.client.job import Job
 from psembed.spark_jobs.ingest.events import Events, favour_recent
 from psembed.spark_jobs.ingest.push import spread
 from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.training.corpus import GraphWalks
 from psembed.spark_jobs.walks.narrowed import TemporalWalker
+
+TOKEN_SHARE = 0.5  # of the tokens that the walks would have if none ended early
 
 
 class Temporal(Node2Vec):
@@ -32,6 +36,12 @@ class Temporal(Node2Vec):
     def release(self) -> None:
         self._events.release()
         super().release()
+
+    def _corpus(self, context: Context, job: Job, needs: Needs) -> GraphWalks:
+        """Most walks run out of later events within a few steps, so more of them are started."""
+        corpus = super()._corpus(context, job, needs)
+        times = math.ceil(TOKEN_SHARE * corpus.total * self._walker.length / corpus.profile().tokens)
+        return replace(corpus, total=corpus.total * times)
 
     def _push(self, context: Context, job: Job, needs: Needs) -> str:
         with context.stage("push"):

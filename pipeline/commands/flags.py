@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from psembed.pipeline import console
-from psembed.pipeline.config import Settings, flag, load_into
+from psembed.pipeline.config import RefreshSettings, Settings, flag, load_into
 
 Command = Callable[..., None]
 
@@ -37,7 +37,7 @@ def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) 
         @functools.wraps(command)
         def checked(config: Path | None, **arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
-            command(settings=load_into(schema, given, config), **arguments)
+            command(settings=load_into(schema, given, config, RefreshSettings in groups), **arguments)
 
         for name, field in reversed(fields.items()):
             checked = _option(name, field)(checked)

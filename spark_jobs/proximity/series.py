@@ -15,7 +15,7 @@ from psembed.psserver.client.tier import Tier
 from psembed.psserver.errors import require
 from psembed.spark_jobs.ingest.lists import Block, Sweep
 
-PROBED_STEPS = 4
+PROBED_STEPS, STEPS_TO_CHECK_BETA = 4, 16
 DECAY = 0.3  # by default, the size of each of Katz's terms against the one before
 LARGEST_DECAY = 0.9
 LEFT_OUT = 0.01  # the size, against the first, of the first term that is left out
@@ -47,18 +47,18 @@ class Series:
         return gram
 
 
-def measure_growth(sweep: Sweep, stores: Stores) -> list[float]:
-    """By how much each of the first products with A lengthens a vector of ones, up to the last that leaves any of it.
+def measure_growth(sweep: Sweep, stores: Stores, steps: int = PROBED_STEPS) -> list[float]:
+    """By how much each of the first products with A lengthens a vector of ones. The last is 0 if no path is so long.
 
     The stores have one column. The ratios tend to A's largest eigenvalue.
     """
     length, ratios = math.sqrt(sweep(partial(_fill, stores[0]))), []
-    for step in range(PROBED_STEPS):
+    for step in range(steps):
         source, target = stores[step % 2], stores[1 - step % 2]
         length = math.sqrt(sweep(partial(_multiply, source, target, False, 0, 1 / length, True)).item())
+        ratios.append(length)
         if not length:
             break
-        ratios.append(length)
     return ratios
 
 
@@ -76,11 +76,11 @@ def katz(ratios: list[float], beta: float | None, unit: float, left_out: float =
         f"give at most {0.99 * LARGEST_DECAY / growth / unit:.3g}, or leave it out",
     )
     terms = terms_for(decay, left_out)
-    return Series(terms if len(ratios) == PROBED_STEPS else min(terms, len(ratios)), max(decay, 1e-30) / growth, growth)
+    return Series(terms if ratios[-1] else min(terms, len(ratios) - 1), max(decay, 1e-30) / growth, growth)
 
 
 def common_neighbours(ratios: list[float]) -> Series:
-    require(len(ratios) > 1, "--proximity common-neighbours needs a path of two edges, and there is none; use katz")
+    require(ratios[1], "--proximity common-neighbours needs a path of two edges, and there is none; use katz")
     return Series(2, None, max(ratios))
 
 

@@ -1,7 +1,6 @@
 """A lane of LINE, whose tokens are the two ends of one edge after another."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -13,10 +12,13 @@ from psembed.spark_jobs.training.lane import LOSS_SAMPLE, Lane, Pieces, summed_l
 from psembed.spark_jobs.training.loss import LossWatch
 
 
+def decay_for(mean_degree: float) -> float:
+    """Decay removes all that is weaker than itself, and chance structure weakens with the root of the degree."""
+    return min(0.15, 0.4 / mean_degree**0.5)
+
+
 @dataclass(frozen=True)
 class EdgeLane(Lane):
-    decay: ClassVar[float] = 0.05
-
     first_order_columns: int
 
     def _message(self, batch: Pieces) -> pb.Batch:

@@ -1,8 +1,8 @@
 """One worker's share of a round of training: batches out, partial products in, logits out."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,14 +39,13 @@ class LaneResult(NamedTuple):
 class Lane:
     """A subclass with another objective overrides `_message` and `_update`."""
 
-    decay: ClassVar[float] = DECAY
-
     store: str
     recipe: Recipe
     round: int
     rounds: int
     number: int
     lanes: int
+    decay: float = field(default=DECAY, kw_only=True)
 
     def train(self, tier: Tier, feed: Feed, end: int) -> LaneResult:
         """Train on the feed's pieces, whose positions are below `end`.

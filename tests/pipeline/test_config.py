@@ -1,6 +1,7 @@
 import pytest
 
 from psembed.pipeline.config import load_settings
+from psembed.pipeline.succession import inherit
 from psembed.psserver.errors import InputError
 
 
@@ -49,6 +50,14 @@ def test_a_wrong_file_is_refused_by_name(tmp_path, text, message):
         ("--p nan", "--p is 'nan'"),
         ("--run-id ../x", "--run-id is '../x'"),
         ("--epochs 5", "--epochs is for --algorithm mf"),
+        ("--algorithm hope --window 3", "--window is for --algorithm node2vec or metapath2vec or"),
+        ("--algorithm line --dim 1", "--order both needs a --dim of 2"),
+        ("--algorithm metapath2vec", "needs a --metapath"),
+        ("--algorithm metapath2vec --metapath a,b,c", "try a,b,c,b,a"),
+        ("--algorithm metapath2vec --metapath a,b,a --metapath a-b-a", "'a-b-a' should be node types with commas"),
+        ("--algorithm hope --proximity common-neighbours --katz-beta 0.1", "is for --proximity katz"),
+        ("--algorithm temporal --half-life 3d --recency 1", "give one"),
+        ("--algorithm struc2vec --half-life 3d", "struc2vec ignores weights"),
         ("--replicas 3", "needs at least as many --servers"),
         ("--dim 2 --slices 3", "more than --dim"),
         ("--config absent.yaml", "absent.yaml: No such file"),
@@ -58,6 +67,19 @@ def test_a_setting_past_its_limit_is_refused_before_spark_starts(offline, tmp_pa
     monkeypatch.delattr("psembed.pipeline.session.start_spark")
     (line,) = offline("run", "edges.csv", "--out", tmp_path, *flags.split(), code=2).stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("text", ['["a,b,a"]', "a, b, a", "\n  - a,b,a"])
+def test_a_file_gives_one_metapath_or_a_list(tmp_path, text):
+    (tmp_path / "c").write_text(f"algorithm: metapath2vec\nmetapath: {text}\n")
+    assert load_settings({}, tmp_path / "c").metapaths == [("a", "b", "a")]
+
+
+def test_a_refresh_checks_settings_against_the_algorithm_that_it_inherits():
+    given = load_settings({"order": "first"}, refresh=True)
+    assert inherit(given, {"algorithm": "line"}).order == "first"
+    with pytest.raises(InputError, match="--order is for --algorithm line, and hope would ignore it"):
+        inherit(given, {"algorithm": "hope"})
 
 
 def test_missing_java_names_the_command_that_gets_it(offline, tmp_path, monkeypatch):

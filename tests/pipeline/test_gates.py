@@ -30,6 +30,9 @@ def test_drift_sees_a_turned_or_stretched_space_behind_a_shared_offset():
     assert gates.drift(rows @ turn + 100, rows + 100, 0.2, 0).outcome == "failed"
     assert gates.drift(3 * rows, rows, 0.2, 0).outcome == "failed"
     np.testing.assert_allclose(best_rotation(rows, rows @ turn), turn, atol=1e-5)
+    apart = best_rotation(rows, rows @ turn, cuts=[3])
+    np.testing.assert_allclose(apart @ apart.T, np.eye(len(turn)), atol=1e-5)
+    assert not apart[:3, 3:].any()
 
 
 def test_counts_gate_missing_vectors_and_vanished_nodes():

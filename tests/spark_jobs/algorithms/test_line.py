@@ -27,11 +27,11 @@ def test_edges_are_drawn_by_weight(job):
     assert matrix[tuple(edges.T)].all()
 
 
-def trained(job, arcs, first_order_columns):
+def trained(job, arcs, first_order_columns, samples=4):
     degrees = np.bincount(arcs[:, 0]).astype(float)
     lane = partial(EdgeLane, first_order_columns=first_order_columns)
     store, sampler = load_graph(job, arcs), edge_sampler(job, degrees)
-    return train(job, store, sampler, 4 * len(degrees), [len(degrees)], lane, window=1, in_flight=2048)
+    return train(job, store, sampler, samples * len(degrees), [len(degrees)], lane, window=1, in_flight=2048)
 
 
 def test_each_half_of_the_joined_orders_learns_the_communities(job):
@@ -39,3 +39,12 @@ def test_each_half_of_the_joined_orders_learns_the_communities(job):
     np.testing.assert_array_equal(values[:, 0, :13], values[:, 1, :13])
     for half in np.split(values.sum(axis=1), [13], axis=1):
         assert agreement(range(400), half) > 0.9
+
+
+def test_second_order_tells_a_neighbour_from_a_node_with_the_same_neighbours(job):
+    """In each of 10 complete bipartite graphs, 0 is tied to 1, and has the neighbours of 2."""
+    edges = np.array([(8 * g + a, 8 * g + b) for g in range(10) for a in range(0, 8, 2) for b in range(1, 8, 2)])
+    u, v = trained(job, both_ways(edges), 0, samples=30).transpose(1, 0, 2)
+    tied, alike = ((u[::8] * v[other::8]).sum(axis=1) for other in (1, 2))
+    assert (tied > alike + 1).all()
+    assert np.linalg.norm(u[::8] - u[2::8]) < 0.5 * np.linalg.norm(u[::8] - u[1::8])

@@ -109,3 +109,10 @@ def test_a_query_that_the_graph_cannot_answer_is_refused(job, timed, fields, cau
     moves = {name: np.array(values) for name, values in ({"nodes": [0], "walkers": [0]} | fields).items()}
     with pytest.raises(InputError, match=cause):
         GraphClient(job.tier, store).step(header, moves)
+
+
+def test_a_refreshs_triples_keep_to_the_path(job):
+    arcs = both_ways(np.array([[0, 2], [1, 2], [0, 1]]))
+    graph, centres = GraphClient(job.tier, load_graph(job, arcs)), np.repeat(np.arange(3), 20)
+    rows = TypedWalker(9, 1, 1, 0, ((0, 1, 0),), (2, 1)).around(graph, 0, centres).tokens.reshape(-1, 3)
+    assert set(map(tuple, rows)) == {(2, 0, 2), (2, 1, 2), (0, 2, 0), (0, 2, 1), (1, 2, 0), (1, 2, 1)}

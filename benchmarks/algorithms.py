@@ -1,0 +1,158 @@
+"""The figures of docs/algorithms.md, as rows of its tables. One Spark session and two servers do all the runs."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+from click.testing import CliRunner
+from sklearn.metrics import roc_auc_score
+
+from benchmarks.commands import published
+from benchmarks.scoring import micro_f1, same_length
+from psembed.pipeline.cli import main as psembed
+from psembed.psserver.launcher import LocalTier
+
+METAPATHS = "--metapath author,paper,author --metapath author,paper,subject,paper,author"
+NEW_EDGES = 0.05
+
+
+class Bench:
+    def __init__(self, data: Path, work: Path, tier: str) -> None:
+        self.data, self.work, self._tier = data, work, tier
+
+    def command(self, *arguments: object) -> str:
+        result = CliRunner().invoke(psembed, list(map(str, arguments)), catch_exceptions=False)
+        if result.exit_code:
+            raise click.ClickException(result.output)
+        return result.stdout
+
+    def edges(self, graph: str) -> Path:
+        return self.data / graph / "edges.tsv.gz"
+
+    def table(self, graph: str) -> pd.DataFrame:
+        return pd.read_csv(self.edges(graph), sep="\t", dtype={"src": str, "dst": str})
+
+    def reading(self, graph: str) -> list[object]:
+        nodes = self.data / graph / "nodes.tsv.gz"
+        return ["--nodes", nodes] if nodes.exists() else []
+
+    def run(self, edges: Path, method: str, *more: object) -> tuple[Path, str]:
+        """`method` is an algorithm and its flags. Gives the output folder and the seconds."""
+        out, began = Path(tempfile.mkdtemp(prefix=f"{method.split()[0]}-", dir=self.work)), time.perf_counter()
+        self.command("run", edges, "--out", out, "--ps", self._tier, "--algorithm", *method.split(), *more)
+        return out, f"{time.perf_counter() - began:.0f}"
+
+    def refresh(self, edges: Path, out: Path, *more: object) -> None:
+        self.command("refresh", edges, "--out", out, "--ps", self._tier, "--force", *more)
+
+    def classify(self, graph: str, methods: list[str], share: float = 0.5, splits: int = 5) -> None:
+        for method in methods:
+            out, seconds = self.run(self.edges(graph), method, *self.reading(graph))
+            score = micro_f1(vectors(out), self.data / graph / "labels.tsv.gz", share, splits)
+            row(graph, method, score, f"{report(out)['training']['tokens'] / 1e6:.1f}", seconds)
+
+    def links(self, out: Path, test: Path) -> Callable[[str], list[float]]:
+        """For a row of `psembed evaluate`, its AUC against uniform and against degree-matched non-edges."""
+        found = json.loads(self.command("evaluate", out, "--test-edges", test, "--json"))["links"]
+        return lambda name: [found[kind]["auc"][name] for kind in ("uniform", "degree_matched")]
+
+
+def vectors(out: Path) -> pd.DataFrame:
+    table = pd.read_parquet(published(out) / "embeddings")
+    return pd.DataFrame(np.stack(table["vector"]), table["id"].astype(str))
+
+
+def report(out: Path) -> dict[str, Any]:
+    return json.loads((published(out) / "report.json").read_text())
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def line(bench: Bench) -> None:
+    bench.classify("blogcatalog", ["line", "node2vec"])
+    bench.classify("ppi", ["line", "line --order first", "line --order second", "node2vec"])
+
+
+def metapath2vec(bench: Bench) -> None:
+    bench.classify("acm", [f"metapath2vec {METAPATHS}", f"metapath2vec {METAPATHS} --typed-negatives", "node2vec"])
+
+
+def hope(bench: Bench) -> None:
+    parts = Path(tempfile.mkdtemp(dir=bench.work))
+    bench.command("split", bench.edges("cora_large"), "--out", parts, "--directed", "--test-share", 0.15)
+    for method, metric in ("hope", "dot"), ("hope --proximity common-neighbours", "dot"), ("node2vec", "cosine"):
+        out, seconds = bench.run(parts / "train", method, "--directed")
+        auc = bench.links(out, parts / "test")
+        row(method, *auc(metric), seconds)
+    row("popularity", *auc("popularity"), "")
+
+
+def struc2vec(bench: Bench) -> None:
+    for graph in "airports_brazil", "airports_europe":
+        bench.classify(graph, ["struc2vec", "node2vec"], 0.8, 20)
+        degrees = bench.table(graph).query("src != dst").stack().value_counts()
+        features = pd.concat([degrees, np.log(degrees)], axis=1)
+        row(graph, "degree alone", micro_f1(features, bench.data / graph / "labels.tsv.gz", 0.8, 20), "", "")
+    bench.classify("github", ["struc2vec"])
+
+
+def temporal(bench: Bench) -> None:
+    events = bench.table("collegemsg")
+    until, ends = int(events["time"].quantile(0.8)), np.sort(events[["src", "dst"]], axis=1)
+    known, later = (set(map(tuple, ends[part])) for part in (events["time"] < until, events["time"] >= until))
+    for method in "temporal", "node2vec":
+        out, seconds = bench.run(bench.edges("collegemsg"), method, "--until", until)
+        auc, rows = bench.links(out, bench.edges("collegemsg")), same_length(vectors(out))
+        first, second = (rows.loc[list(end)].to_numpy() for end in zip(*known, strict=True))
+        again = roc_auc_score([pair in later for pair in known], (first * second).sum(axis=1))
+        row(method, again, *auc("cosine"), *auc("average"), seconds)
+    row("popularity", "", *auc("popularity"), "", "", "")
+
+
+def refresh(bench: Bench) -> None:
+    cases = {
+        "ppi": "line",
+        "acm": f"metapath2vec {METAPATHS}",
+        "cora_large": "hope --directed",
+        "airports_europe": "struc2vec",
+        "collegemsg": "temporal",
+    }
+    for graph, method in cases.items():
+        table, out = bench.table(graph), Path(tempfile.mkdtemp(prefix="refresh-", dir=bench.work))
+        ordered = table.sort_values("time") if "time" in table else table.sample(frac=1, random_state=0)
+        ordered[: int(len(table) * (1 - NEW_EDGES))].to_parquet(before := out.with_suffix(".parquet"), index=False)
+        bench.refresh(before, out, *bench.reading(graph), "--algorithm", *method.split())
+        bench.refresh(bench.edges(graph), out, *bench.reading(graph))
+        found = report(out)
+        failed = [gate["name"] for gate in found["gates"] if gate["outcome"] == "failed"]
+        night, share = found["nights"][-1], found["refresh"].get("share_of_cold", "")
+        row(method.split()[0], graph, night["cosine"], share, night.get("auc") or "", ", ".join(failed) or "None")
+
+
+SECTIONS = {section.__name__: section for section in (line, metapath2vec, hope, struc2vec, temporal, refresh)}
+
+
+@click.command(help=__doc__)
+@click.argument("data", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path))
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.option("--keep", type=click.Path(exists=True, resolve_path=True), help="Folder to leave the runs in.")
+def main(data: Path, sections: list[str], keep: str | None) -> None:
+    with LocalTier(2) as tier, tempfile.TemporaryDirectory() as scratch:
+        tier.wait_until_ready()
+        bench = Bench(data, Path(keep or scratch), tier.address)
+        bench.run(bench.edges("airports_brazil"), "line --samples-per-node 10")  # starts Spark and loads the kernels
+        for name in sections or SECTIONS:
+            print(f"\n{name}")
+            SECTIONS[name](bench)
+
+
+if __name__ == "__main__":
+    main()
