@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+from benchmarks import estimate
+from benchmarks.cells import Tables
 from benchmarks.plot import draw
 from benchmarks.sections import SECTIONS
 from benchmarks.suite import load_results
@@ -14,19 +16,27 @@ def markdown(rows: list[list[str]]) -> str:
     return "".join([header, "|---" * len(rows[0]) + "|\n", *body])
 
 
-def filled(text: str, folder: Path) -> str:
-    for name, section in SECTIONS.items():
-        results = load_results(folder / f"{name}.json")
+def saved_tables(folder: Path) -> Tables:
+    saved = {name: load_results(folder / f"{name}.json") for name in SECTIONS}
+    tables = estimate.tables(saved["scale"], saved["slices"])
+    for name, results in saved.items():
         machines = {run["machine"] for run in results.values() if "calibration" in run}
         if len(machines) > 1:
             sys.exit(f"the times of `{name}` are from different machines, {sorted(machines)}; measure all of it again")
-        for table, rows in section.tables(results).items() if results else ():
-            start, end = re.search(rf"<!-- {table} -->\n(.*?)<!-- end -->", text, re.DOTALL).span(1)
-            text = f"{text[:start]}\n{markdown(rows)}\n{text[end:]}"
+        tables |= SECTIONS[name].tables(results) if results else {}
+    return tables
+
+
+def filled(text: str, tables: Tables) -> str:
+    for name, rows in tables.items():
+        place = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
+        if not place:
+            sys.exit(f"the page has no `<!-- {name} -->` with an `<!-- end -->` after it; the results are saved")
+        text = f"{text[: place.start(1)]}\n{markdown(rows)}\n{text[place.end(1) :]}"
     return text
 
 
 def rewrite_page(page: Path, folder: Path) -> None:
-    page.write_text(filled(page.read_text(encoding="utf-8"), folder), encoding="utf-8")
+    page.write_text(filled(page.read_text(encoding="utf-8"), saved_tables(folder)), encoding="utf-8")
     if peers := load_results(folder / "peers.json"):
         draw(peers, page.with_name("quality-against-time.png"))
