@@ -18,7 +18,8 @@ def tables(scale: Results, slices: Results) -> Tables:
         return {}
     two, eight, stages = two["slices"], eight["slices"], large["stages"]
     overhead = (large["server_bytes"] - large["idle_server_bytes"]) / large["array_bytes"]
-    vectors = partition_bytes(StoreSpec(partitions=SLICES, slices=SlicesSpec(nodes=NODES, dim=Task().dim)))
+    shape = SlicesSpec(nodes=NODES, dim=Task().dim, ship_seconds=5)
+    vectors = partition_bytes(StoreSpec(partitions=SLICES, replicas=1, slices=shape))
     graph = 9 * NODES + 2 * 4 * EDGES
     narrowing = eight["loopback_seconds"] / two["loopback_seconds"]
     training = MEASURED_CORES * stages["train"] / large["tokens"] * TOKENS * narrowing / HOUR
@@ -27,7 +28,7 @@ def tables(scale: Results, slices: Results) -> Tables:
     on_link = traffic / SLICES / 2 * 8 / (LINK_GBITS * GB) / HOUR
     cores = SLICES * CORES_EACH
     rows = [
-        ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, and the overhead above"],
+        ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, and the overhead"],
         ["Memory of the graph", cell(graph * overhead / GB, ",.0f", "GB"), "The same, over any number of servers"],
         ["All but training", cell(round(in_spark, -1), ",.0f", "core-hours"), "The large graph's time an edge"],
         [

@@ -98,7 +98,7 @@ def main() -> None:
         examples = tasks[name](arguments.data, folder)
         examples.to_csv(folder / "examples.csv", index=False)
         rows = {model: measure(folder, examples, model) for model in arguments.model or get_args(ModelName)}
-        print(name, pd.DataFrame(rows).round(6), sep="\n", flush=True)
+        print(name, pd.DataFrame(rows).round(6).to_string(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 import psembed
+from benchmarks.commands import published
 from benchmarks.nights import Nights, edge_auc
 from psembed.pipeline.session import start_spark
 from psembed.psserver.launcher import LocalTier
@@ -22,7 +23,7 @@ NIGHTS, FIRST_DAYS, HELD = 30, 14, 0.15
 def refreshed(edges: pd.DataFrame, out: Path, count: int, **settings: Any) -> tuple[np.ndarray, dict[str, Any]]:
     """The live vectors by node number, and the report, after one more night in `out`. A failed gate raises."""
     psembed.refresh(SparkSession.active().createDataFrame(pa.table(dict(edges))), out, **settings)
-    folder = out / "runs" / (out / "LATEST").read_text().strip()
+    folder = published(out)
     rows = pd.read_parquet(folder / "embeddings")
     vectors = np.zeros((count, len(rows["vector"][0])), np.float32)
     vectors[rows["id"]] = np.stack(rows["vector"])
@@ -52,20 +53,16 @@ def many_nights(folder: Path, work: Path, ps: str) -> dict[str, Any]:
     for until in np.linspace(events["time"].min() + FIRST_DAYS * 86400, events["time"].max(), NIGHTS + 1):
         edges = events.loc[events["time"] <= until, ["src", "dst"]]
         warm, report = refreshed(edges, work / "warm", count, ps=ps)
-        lengths.append(_length(warm))
+        lengths.append(round(report["nights"][-1]["norm"], 3))
         shares.append(report["training"].get("share_of_cold", 1))
-    colds = [refreshed(edges, work / f"cold{seed}", count, ps=ps, seed=seed)[0] for seed in range(2)]
+    colds = [refreshed(edges, work / f"cold{seed}", count, ps=ps, seed=seed) for seed in range(2)]
     return {
         "auc": round(edge_auc(warm, pairs[held], pairs[~held]), 4),
-        "cold_auc": [round(edge_auc(cold, pairs[held], pairs[~held]), 4) for cold in colds],
+        "cold_auc": [round(edge_auc(cold, pairs[held], pairs[~held]), 4) for cold, _ in colds],
         "lengths": lengths,
-        "cold_length": _length(colds[0]),
+        "cold_length": round(colds[0][1]["nights"][-1]["norm"], 3),
         "tokens": shares,
     }
-
-
-def _length(vectors: np.ndarray) -> float:
-    return round(float(np.linalg.norm(vectors[vectors.any(axis=1)], axis=1).mean()), 3)
 
 
 def main(data: str, *names: str) -> None:

@@ -153,6 +153,10 @@ _SETTINGS_OF = {
 }
 
 
+def ignored_by(algorithm: str) -> set[str]:
+    return {name for names in _SETTINGS_OF.values() for name in names} - set(_SETTINGS_OF[algorithm])
+
+
 class Settings(
     RefreshSettings, JobSettings, TrainSettings, WalkSettings, AlgorithmSettings, GraphSettings, SourceSettings
 ):
@@ -168,7 +172,8 @@ class Settings(
 
     @model_validator(mode="after")
     def _suit_the_algorithm(self, info: ValidationInfo) -> Self:
-        if info.context == "refresh" and "algorithm" not in self.model_fields_set:
+        inherits = info.context == "refresh"
+        if inherits and "algorithm" not in self.model_fields_set:
             return self  # it is the live run's, and these checks are made once that is known
         changed = [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
         for name in changed:
@@ -182,7 +187,7 @@ class Settings(
         require(not (self.half_life and "recency" in changed), "--half-life takes the place of --recency; give one")
         require(not self.half_life or self.algorithm != "struc2vec", "struc2vec ignores weights, and so --half-life")
         require(
-            self.metapath or self.algorithm != "metapath2vec",
+            inherits or self.metapath or self.algorithm != "metapath2vec",
             "--algorithm metapath2vec needs a --metapath, such as author,paper,author",
         )
         for text, path in zip(self.metapath, self.metapaths, strict=True):

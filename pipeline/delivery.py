@@ -36,10 +36,11 @@ class Destination:
             return
         with task_errors():
             rows = frame.collect()
+        ours = "probability" if "probability" in frame.columns else "score"  # other numbers are the user's
         for row in [frame.columns] * self._header + rows:
-            click.echo("\t".join(map(_cell, row)))
+            click.echo("\t".join(_cell(value, name == ours) for name, value in zip(frame.columns, row, strict=True)))
 
 
-def _cell(value: object) -> str:
-    text = "" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+def _cell(value: object, shorten: bool) -> str:
+    text = "" if value is None else f"{value:.7g}" if shorten and isinstance(value, float) else str(value)
     return console.printable(text).replace("\t", r"\t").replace("\n", r"\n")

@@ -67,7 +67,7 @@ def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame, node_type: 
     run.write(name, run.read(name) | {"nodes": vectors.rows - vectors.hits})
     run.write_report(_without(run.report(), ids, node_type), found.manifest)
     claims.mark(run)
-    for table in tables:
+    for table in reversed(tables):  # the state first: a refresh expects a vector for each of its rows
         table.carry_out(run.checkpoints / "erasure")
     claims.unmark(run)
 

@@ -13,7 +13,7 @@ from psembed.spark_jobs.sources.table import Field, Table
 
 MAX_FEATURES = 500  # columns
 LABELS = [frozenset({"label"}), frozenset({"clicked", "click", "isclick", "converted", "outcome", "target", "y"})]
-_TIMES = [names.TIMES[0], frozenset({"date", "eventdate"})]
+_TIMES = [names.TIMES[0], names.TIMES[1] - {"day"}]
 _ROW_NUMBERS = r"|Unnamed: \d+|__index_level_\d+__"  # as pandas and R save them
 _CODE = r"(?i:(^|[_ .])(id|key|code))$|[a-z]I[dD]$"
 _NESTED = ArrayType | BinaryType | MapType | StructType | UserDefinedType
@@ -44,7 +44,9 @@ def choose_columns(tables: list[Table], settings: FitSettings) -> Columns:
             chosen[role] = found
     require("label" in chosen, f"{table.name}: name the label among {column_list(table)} with --label")
     require(chosen["label"] not in listed, f"the label {chosen['label'].name!r} cannot be a feature, or be ignored")
-    numbers, categories = _features(tables, free(), asked["numeric"], asked["categorical"])
+    times = frozenset().union(*_TIMES) if "time" in chosen else frozenset()  # such as a date beside a timestamp
+    others = [field for field in free() if names.stem(field.name) not in times]
+    numbers, categories = _features(tables, others, asked["numeric"], asked["categorical"])
     return Columns(
         ends=[chosen[role].name for role in ("node", "src", "dst") if role in chosen],
         numbers={f"number{position}": field.name for position, field in enumerate(numbers)},

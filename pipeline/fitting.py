@@ -123,8 +123,11 @@ def _check(census: Census, columns: Columns, vectors: RunVectors, holdout: float
         f"the held-out examples have {held.positive:,} positive and {held.negative:,} negative labels, which gives "
         f"no AUC; change --holdout, or pass {'--time none' if columns.time else '--holdout 0'}",
     )
-    manifest = vectors.manifest
-    if manifest.get("data_time_from") == "edges" and manifest["data_time"] > (census.earliest or math.inf):
+    if columns.time and sum(held) > 1.5 * holdout * census.count:
+        message = "%.0f%% of the rows are held out and not trained on, since so many share one time in %r"
+        log.warning(message, 100 * sum(held) / census.count, columns.time)
+    manifest, earliest = vectors.manifest, math.inf if census.earliest is None else census.earliest
+    if manifest.get("data_time_from") == "edges" and manifest["data_time"] > earliest:
         log.warning(
             "%s has edges from after the first example, so its vectors may know the labels and the scores may be "
             "too good; fit on a run made with --until",
@@ -146,10 +149,8 @@ def _features(
         crosses=settings.crosses,
     )
     moments = preparation.sum_moments(known, recipe)
-    rare, count = (
-        [counts[:, 0].sum() for counts in moments.categories],
-        census.count - sum(census.labels(Part.HELD_OUT)),
-    )
+    rare = [counts[:, 0].sum() for counts in moments.categories]
+    count = census.count - sum(census.labels(Part.HELD_OUT))
     preparation.report_rare(recipe, rare, count, "if it holds numbers, write them without units")
     full, plain = (choose_features(recipe, moments, settings.select, vectors=used) for used in (True, False))
     require(full.names(), "no feature varies among the examples to train on")

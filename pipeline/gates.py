@@ -83,20 +83,22 @@ def overlap(before: int, departed: int, limit: float) -> Gate:
     return _gate("overlap", departed <= allowed * before, detail)
 
 
-def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float) -> Gate:
-    """Vectors may move further by the share of tonight's edges that the graph's growth shows to be new."""
+def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float, stretch: float | None) -> Gate:
+    """Vectors may move further by the share of tonight's edges that the graph's growth shows to be new.
+
+    `stretch` is the typical length as trained, over the night before's, if the two can be compared.
+    """
     cosine = mean_cosine(own, previous)
     if cosine is None:
         return Gate("drift", "skipped", f"only {len(own)} sampled nodes are in both runs")
-    least, factor = (1 - min(1, limit)) * (1 - new_share), typical_length(own) / max(typical_length(previous), 1e-30)
-    steady = limit >= 1 or (
-        cosine >= least and abs(math.log(max(factor, 1e-30))) <= math.log(LENGTH_FACTOR) + new_share
-    )
+    least, stretched = (1 - min(1, limit)) * (1 - new_share), abs(math.log(stretch or 1))
+    steady = limit >= 1 or (cosine >= least and stretched <= math.log(LENGTH_FACTOR) + new_share)
     detail = (
         f"old nodes have a mean cosine of {cosine:.3f} to their previous vectors, where --max-drift asks for "
-        f"{least:.3f}, and are {factor:.2f} times as long"
+        f"{least:.3f}"
     )
-    return _gate("drift", steady, detail)
+    lengths = f"; as trained, vectors are {stretch:.2f} times as long" if stretch else ""
+    return _gate("drift", steady, detail + lengths)
 
 
 def auc(own: Scores, least: float) -> Gate:

@@ -16,6 +16,7 @@ from psembed.pipeline.jobs import Trained
 from psembed.pipeline.runs import Json, Run
 from psembed.pipeline.succession import Base
 from psembed.psserver.errors import require
+from psembed.spark_jobs.ingest.metapaths import along_metapaths
 from psembed.spark_jobs.parquet import read_parquet, write_parquet
 from psembed.spark_jobs.refresh.holdout import HeldOut, hold_out
 from psembed.spark_jobs.refresh.inspection import NO_NODES, Inspection, inspect, sample_share
@@ -67,14 +68,14 @@ class Night:
         night = {"run_id": self._run.id, "data_time": data_time, "nodes": report["nodes"], "edges": report["edges"]}
         if sound:
             report["sample"] = glimpse(seen, model.metric)
-            night["norm"] = gates.typical_length(seen.vectors["vector"])
+            night["norm"] = model.training.get("length") or gates.typical_length(seen.vectors["vector"])
         if sound and self._held:
-            scores = self._scores(seen, model)
+            report["held_out_edges"], scores = len(self._held.edges), self._scores(seen, model)
             found.append(gates.auc(scores, self._settings.min_auc))
             night["auc"] = scores.auc()[0] if scores.enough else None
         if sound and base:
             night["cosine"] = gates.mean_cosine(*seen.shared_with(self._before))
-            found += [] if base.later else self._compare(seen, model, report, earlier)
+            found += [] if base.later else self._compare(seen, model, report, earlier, night["norm"])
         if self._refresh:
             report["refresh"] = self._start(model, earlier)
         if base:
@@ -96,10 +97,12 @@ class Night:
                 "read the input as that run did, or start a new space with `psembed run`",
             )
         if settings.gate_holdout and getattr(ALGORITHMS[settings.algorithm], "predicts_edges", True):
+            if settings.metapath:  # first, or an edge that is on no path would pass for a node's last
+                table = along_metapaths(table, settings.metapaths, settings.directed)
             table, self._held = hold_out(table, settings.gate_holdout)
         return table
 
-    def _compare(self, seen: Inspection, model: Model, report: Json, earlier: Json) -> list[gates.Gate]:
+    def _compare(self, seen: Inspection, model: Model, report: Json, earlier: Json, norm: float) -> list[gates.Gate]:
         assert self._base
         settings, before, name = self._settings, self._before, self._base.run.id
         now, then = _sizes(report), _sizes(earlier)
@@ -107,28 +110,31 @@ class Night:
             now, then = {"nodes": now["nodes"]}, {"nodes": then["nodes"]}
         new_share = max(0, *(1 - then[what] / now[what] for what in now))
         limit = settings.max_drift * (1 if model.warm else gates.ALIGNED_DRIFT)
+        alike = self._base.manifest["config"]["algorithm"] == settings.algorithm
+        norm_before = earlier["nights"][-1].get("norm") if alike and earlier.get("nights") else None
         found = [
             gates.size(now, then, name, settings.max_shrink),
-            gates.drift(*seen.shared_with(before), limit, new_share),
+            gates.drift(*seen.shared_with(before), limit, new_share, norm / norm_before if norm_before else None),
         ]
         if self._held and (_memory(earlier) or before.vectors.keys() != seen.vectors.keys()):
             why = f"run {name} learnt from edges that are held out tonight, or has other kinds of vectors"
             found.append(gates.Gate("auc change", "skipped", why))
         elif self._held:
-            own, theirs = (self._scores(side, model, among=before) for side in (seen, before))
+            own, theirs = (self._scores(side, model, seen, before) for side in (seen, before))
             found.append(gates.auc_change(own, theirs, settings.max_auc_drop))
         errors = [side["training"].get("held_out_rmse") for side in (report, earlier)]
         return found + ([gates.rmse(*errors)] if all(errors) else [])
 
-    def _scores(self, vectors: Inspection, model: Model, among: Inspection | None = None) -> gates.Scores:
-        """Of the pairs whose ends are both in `among`."""
+    def _scores(self, vectors: Inspection, model: Model, *among: Inspection) -> gates.Scores:
+        """Of the pairs whose ends have vectors, here and in each of `among`."""
         assert self._held
         by_role = {role: vectors.vectors[name] for name, role in model.vectors.items()}
         ends = [by_role.get(role, vectors.vectors["vector"]) for role in ("source", "target")]
         sources, targets = map(gates.unit_rows, ends) if model.metric == "cosine" else ends
 
         def score(pairs: np.ndarray) -> np.ndarray:
-            rows = vectors.find(pairs[(among or vectors).find(pairs)[1].all(axis=1)])[0]
+            known = np.all([run.find(pairs)[1].all(axis=1) for run in (vectors, *among)], axis=0)
+            rows = vectors.find(pairs[known])[0]
             return np.einsum("ij,ij->i", sources[rows[:, 0]], targets[rows[:, 1]])
 
         return gates.Scores(score(self._held.edges), score(self._held.non_edges))
@@ -173,4 +179,4 @@ def _memory(report: Json) -> int:
 def _sizes(report: Json) -> dict[str, int]:
     rows = report["rows"]
     kept = rows["used"] + rows["merged"] + rows["dropped"].get("held_out", 0)
-    return {"nodes": report["nodes"], "edges": report["edges"], "rows": kept}
+    return {"nodes": report["nodes"], "edges": report["edges"] + report.get("held_out_edges", 0), "rows": kept}

@@ -33,7 +33,7 @@ def predict_rows(
         ends=_ends(model, tables[0], settings),
         numbers={number.key: number.name for number in recipe.numbers},
         categories={category.key: category.name for category in recipe.categories},
-        carried={f"carried{i}": field.name for i, field in enumerate(tables[0].fields) if field.name},
+        carried={f"carried{i}": field.name for i, field in enumerate(tables[0].fields) if field.name or not i},
     )
     taken = "probability" in map(str.casefold, columns.carried.values())
     require(not taken, f"{tables[0].name} has a column named probability already; rename it")
@@ -48,7 +48,8 @@ def predict_rows(
             preparation.report_unknown(columns.ends, [found[flag] for flag in flags], examples.count)
             advice = "check that it is spelt as it was for fit"
             preparation.report_rare(recipe, [found[key] for key in rare], examples.count, advice)
-            to.take(scored.orderBy("row").drop("row", "rare", *flags).toDF(*columns.carried.values(), "probability"))
+            names = [name or "_row" for name in columns.carried.values()]  # pandas and R give their index no name
+            to.take(scored.orderBy("row").drop("row", "rare", *flags).toDF(*names, "probability"))
         finally:
             scored.unpersist()
 

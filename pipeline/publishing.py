@@ -113,7 +113,8 @@ def _publish(run: Run, report: Json, manifest: Json, base: Base | None, force: b
         live = catalogue.live_entry(run.out)
         if refresh:
             succession.require_still_current(base, live)
-        backfill = bool(refresh and live and catalogue.has_older_data(manifest, live.manifest))
+        older = refresh and live and catalogue.has_older_data(manifest, live.manifest)
+        backfill = bool(older or (base and base.backfill))
         manifest = manifest | {"created": timestamp(time.time()), "backfill": backfill}
         claim.confirm()
         run.write_report(report | {"forced": bool(failed and accepted)}, manifest)

@@ -100,7 +100,7 @@ def _seen(vectors: RunVectors, edges: EdgeTable) -> DataFrame:
             config.get("algorithm") == "mf", f"the nodes of {vectors.name} have types, and the edges none; {advice}"
         )
         rows = rows.withColumns({"src_type": F.lit("user"), "dst_type": F.lit("item")})
-    seen = seen_pairs(rows, directed=(config.get("directed") or vectors.directed) and not edges.symmetric)
+    seen = seen_pairs(rows, directed=config.get("directed", vectors.directed) and not edges.symmetric)
     require(vectors.knows_any(seen), f"{edges.name} names no node of {vectors.name}; check its columns and types")
     log.info("leaving out the %s edges of %s", f"{edges.rows_kept:,}", edges.name)
     return seen

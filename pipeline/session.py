@@ -43,9 +43,11 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     _require_java()
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    heap = max(1024, psutil.virtual_memory().total // 4 >> 20)
     config = {
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
-        "spark.driver.memory": f"{max(1024, psutil.virtual_memory().total // 4 >> 20)}m",
+        "spark.driver.memory": f"{heap}m",
+        "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
         "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
         "spark.python.daemon.module": "psembed.spark_jobs.daemon",
         "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC

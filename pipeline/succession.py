@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from psembed.pipeline import catalogue
 from psembed.pipeline.catalogue import Entry, has_older_data
-from psembed.pipeline.config import GraphSettings, Settings, load_settings
+from psembed.pipeline.config import GraphSettings, Settings, ignored_by, load_settings
 from psembed.pipeline.runs import Json, Run, latest_id
 from psembed.psserver.errors import BusyError, require
 from psembed.spark_jobs.sources.settings import SourceSettings
@@ -18,7 +18,8 @@ class Base(NamedTuple):
 
     run: Run
     manifest: Json
-    later: bool  # its data is newer than this backfill's, so it may lend its space and nothing else
+    backfill: bool = False  # the flags say that the live run's data is newer
+    later: bool = False  # so is this run's, so it may lend its space and nothing else
 
 
 def choose_base(out: Place, settings: Settings) -> Base | None:
@@ -29,7 +30,7 @@ def choose_base(out: Place, settings: Settings) -> Base | None:
     live, horizon = catalogue.live_entry(out), _horizon(settings)
     assert live
     if not (horizon and has_older_data(horizon, live.manifest)):
-        return Base(live.run, live.manifest, False)
+        return Base(live.run, live.manifest)
     earlier = [
         one
         for one in catalogue.entries(out)
@@ -38,7 +39,7 @@ def choose_base(out: Place, settings: Settings) -> Base | None:
         and one.manifest["data_time"] <= horizon["data_time"]
     ]
     chosen = max(earlier, key=lambda one: one.age, default=live)
-    return Base(chosen.run, chosen.manifest, not earlier)
+    return Base(chosen.run, chosen.manifest, backfill=True, later=not earlier)
 
 
 def inherit(settings: Settings, config: Json) -> Settings:
@@ -46,7 +47,7 @@ def inherit(settings: Settings, config: Json) -> Settings:
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     names = settings.of_result().keys() - SourceSettings.model_fields.keys()
     if given.get("algorithm", config["algorithm"]) != config["algorithm"]:
-        names = {"dim", *GraphSettings.model_fields} - {"repeats"}
+        names = {"dim", *GraphSettings.model_fields} - {"repeats"} - ignored_by(given["algorithm"])
     return load_settings({name: config[name] for name in names if name in config} | given)
 
 
@@ -74,7 +75,7 @@ def require_still_current(base: Base | None, live: Entry | None) -> None:
     """A refresh that overlapped a change of space or a rollback would undo it."""
     if live and (base is None or live.manifest["space"] != base.manifest["space"]):
         raise BusyError(f"run {live.run.id} has begun a new space meanwhile; run this refresh again to follow it")
-    if base and base.run.withdrawn:
+    if base and base.run.withdrawn and not (live and live.run.id == base.run.id):  # as an unfinished rollback leaves it
         raise BusyError(f"run {base.run.id}, which this refresh follows, was rolled back meanwhile; run it again")
 
 

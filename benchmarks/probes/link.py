@@ -24,7 +24,7 @@ from psembed.psserver.launcher import LocalTier
 from psembed.psserver.serving import Endpoint
 
 HOST, INSIDE = "127.0.0.2", "inside"
-WARM_UP, ON_SLICES, ON_ROWS = 1008, 25_200, 4032  # walks: whole batches for both workers
+WARM_UP, ON_SLICES, ON_ROWS = 1008, 48_384, 12_096  # walks: whole batches for both workers
 LIMIT = [
     "qdisc add dev lo root handle 1: htb default 2",
     *(

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from pyspark.sql import DataFrame
 
 from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.config import Settings
 from psembed.pipeline.context import Context
+from psembed.pipeline.gates import typical_length
 from psembed.pipeline.plan import Needs
 from psembed.pipeline.progress import Reading
 from psembed.psserver.client.job import Job
@@ -25,6 +27,7 @@ from psembed.spark_jobs.training.rounds import Training
 from psembed.spark_jobs.training.sequences import Sequences
 
 LEARNING_RATE = 0.2
+SAMPLED_ROWS = 1024
 MESSAGE_COPIES = 8  # of a batch's products and logits, that a session's thread has in memory at its peak
 
 
@@ -73,10 +76,17 @@ def train_skipgram(
     with context.stage("train", gauge):
         figures = training.run(settings.window, rate, settings.seed)
     figures["slices"] = needs.stores["vectors"].partitions
+    figures["length"] = _typical_length(slices, nodes.count)
     if changes:
         figures["changed"] = changes.nodes
     vectors = export.embeddings(nodes, link, store, graph, settings.smooth)
     return Model(vectors, export.state(nodes, link, store, graph), "cosine", figures, warm=changes is not None)
+
+
+def _typical_length(slices: SlicesClient, nodes: int) -> float:
+    """Of U + V, in a sample. Smoothed vectors all have one length, and so cannot show it creeping over the nights."""
+    sample = np.linspace(0, nodes - 1, min(nodes, SAMPLED_ROWS)).astype(np.int32)
+    return typical_length(slices.read(sample)[0].sum(axis=1))
 
 
 class SkipGram:

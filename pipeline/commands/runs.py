@@ -41,6 +41,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _require_node2vec(settings: Settings, name: str) -> None:
+    """A config file may name any algorithm."""
+    algorithm = settings.algorithm
+    require(algorithm == "node2vec", f"psembed {name} would ignore the algorithm {algorithm}; use psembed run")
+
+
 def _require_edges(edges: tuple[str, ...], settings: Settings) -> None:
     require(edges or settings.table or settings.sql, "name the edges: a file, a folder or a glob, or --table or --sql")
 
@@ -103,6 +109,7 @@ def walk(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     from psembed.pipeline.context import open_context
 
     _require_edges(edges, settings)
+    _require_node2vec(settings, "walk")
     spark = spark_for(settings)
     with open_context(spark, settings, console.terminal()) as context:
         jobs.walk(context, edges, locate(spark, out))
@@ -117,6 +124,7 @@ def train(walks: tuple[str, ...], out: str, settings: Settings) -> None:
     from psembed.pipeline.jobs import embed_walks
     from psembed.pipeline.publishing import publish_run
 
+    _require_node2vec(settings, "train")
     origin = {"command": "train", "inputs": list(walks)}
     publish_run(
         spark_for(settings),

@@ -17,7 +17,7 @@ from psembed.spark_jobs.sources.columns import by_name, column_list, find_column
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
 from psembed.spark_jobs.sources.layout import OneColumnError
-from psembed.spark_jobs.sources.names import DST_TYPES, SRC_TYPES
+from psembed.spark_jobs.sources.names import DST_TYPES, NODE_TYPES, SRC_TYPES
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table
 from psembed.spark_jobs.sources.times import parse_time
@@ -37,7 +37,7 @@ class Columns:
     ends: list[str]
     numbers: dict[str, str]
     categories: dict[str, str]
-    carried: dict[str, str] = field(default_factory=dict)  # kept as they are
+    carried: dict[str, str] = field(default_factory=dict)  # kept as they are; no name means the first column
     label: str | None = None
     positive: str | None = None
     time: str | None = None
@@ -127,7 +127,7 @@ def _parse(table: Table, columns: Columns, settings: SourceSettings) -> DataFram
         end = _column(table, name)
         check_id_type(table.name, end.name, end.type)
         values[f"id{position}"] = F.col(end.key).cast("string")
-        typed = by_name(table, (SRC_TYPES, DST_TYPES)[position], "--sql", table.fields) if pair else None
+        typed = by_name(table, (SRC_TYPES, DST_TYPES)[position] if pair else NODE_TYPES[:1], "--sql", table.fields)
         values[f"type{position}"] = (F.col(typed.key) if typed else F.lit(None)).cast("string")
         verdicts.append(id_verdict(f"id{position}", T.StringType()))
     if columns.label is not None:
@@ -142,7 +142,8 @@ def _parse(table: Table, columns: Columns, settings: SourceSettings) -> DataFram
         values[key] = F.when(~missing, parse_weight(table.name, column, settings.decimal_comma))
         verdicts.append(F.when(~missing & (number.isNull() | (F.abs(number) > 1e150)), "unreadable_number"))
     values |= {key: F.xxhash64(_plain(_text(_column(table, name)))) for key, name in columns.categories.items()}
-    values |= {key: F.col(_column(table, name).key) for key, name in columns.carried.items()}
+    for key, name in columns.carried.items():
+        values[key] = F.col((_column(table, name) if name else table.fields[0]).key)
     rows = table.frame.withColumns(values).withColumn("verdict", F.coalesce(*verdicts))
     if table.text:
         shown, file = F.col("line"), F.col("file")

@@ -88,6 +88,8 @@ def with_vectors(rows: DataFrame, vectors: RunVectors, types: Sequence[str | Non
         rows = rows.join(known, f"id{end}", "left")
         if node_type is not None:
             same = F.coalesce(F.col(f"type{end}") == node_type, F.lit(True))
+            if len(types) == 1:  # a column named `type` may as well be a feature
+                same |= ~F.col("type0").isin(*vectors.counts)
             rows = rows.withColumn(f"vector{end}", F.when(same, F.col(f"vector{end}")))
     return rows
 
@@ -100,6 +102,9 @@ def joined_width(vectors: RunVectors, ends: int) -> int:
 def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int) -> None:
     shares = (f"{missing:,} in {name} ({missing / count:.1%})" for name, missing in zip(ends, unknown, strict=True))
     log.info("rows with an id that has no vector: %s", ", ".join(shares))
+    for name, missing in zip(ends, unknown, strict=True):
+        if 2 * missing > count:
+            log.warning("most ids in %r have no vector; check that it is the right column, spelt as in the edges", name)
 
 
 def report_rare(recipe: Recipe, rare: Sequence[int], count: int, advice: str) -> None:
@@ -151,4 +156,5 @@ def sum_moments(rows: DataFrame, recipe: Recipe) -> Moments:
             total = Moments.of(recipe, batch) if total is None else total + Moments.of(recipe, batch)
         return total
 
-    return reduce(add, filter(None, run_on_partitions(rows.select("label", *recipe.columns), task)))
+    few = rows.select("label", *recipe.columns).coalesce(slots(rows.sparkSession))  # each sends the driver its sums
+    return reduce(add, filter(None, run_on_partitions(few, task)))

@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from psembed.spark_jobs.models.features import Features
 from psembed.spark_jobs.models.learner import Scorer
-from psembed.spark_jobs.tasks import Batches, run_on_partitions
+from psembed.spark_jobs.tasks import Batches, run_on_partitions, slots
 
 BINS, LARGEST_LOGIT = 2**14, 16.0
 PRIOR = 10.0
@@ -68,7 +68,7 @@ def evaluate(rows: DataFrame, features: Features, load: Callable[[], Scorer]) ->
             quality += Quality.of(logits(features.encode(batch)), batch["label"].to_numpy())
         return quality
 
-    return total(run_on_partitions(rows, task))
+    return total(run_on_partitions(rows.coalesce(slots(rows.sparkSession)), task))
 
 
 def probabilities(rows: DataFrame, features: Features, load: Callable[[], Scorer], carried: list[str]) -> DataFrame:

@@ -29,20 +29,21 @@ class HeldOut:
         return np.unique(self.edges)
 
 
-def share_for(rows: int, asked: float) -> float:
+def share_for(pairs: int, asked: float) -> float:
     """It never rises as a graph grows, so an edge that is held out tonight was held out on every night before."""
-    return min(max(asked, min(LARGEST_SHARE, WANTED_EDGES / rows)), MOST_EDGES / rows)
+    return min(max(asked, min(LARGEST_SHARE, WANTED_EDGES / pairs)), MOST_EDGES / pairs)
 
 
 def hold_out(table: EdgeTable, asked: float) -> tuple[EdgeTable, HeldOut]:
     """The table without a share of its pairs of nodes, chosen by a hash of the two ids. No node loses its last edge."""
-    share, columns = share_for(table.rows_kept, asked), table.rows.columns
     hashes = {
         f"{end}_hash": key_hash(node_key(end, f"{end}_type" if table.typed else None), table.typed)
         for end in ("src", "dst")
     }
     src, dst = map(sql.col, hashes)
     rows, real = table.rows.withColumns(hashes), (src != dst) & (sql.col("weight") > 0)
+    distinct = rows.agg(sql.approx_count_distinct(_pair(src, dst))).collect()[0][0]  # a log has many rows a pair
+    share, columns = share_for(max(1, distinct), asked), table.rows.columns
     drawn = real & (_pair(src, dst).bitwiseAND(2**40 - 1) < int(share * 2**40))
     kind = sql.xxhash64("src_type", "dst_type") if table.typed else sql.lit(0).cast("long")
     found = _matrix(rows.where(drawn).groupBy(src, dst, _pair(src, dst), kind).count())

@@ -17,6 +17,7 @@ from psembed.spark_jobs.sources.table import Field, Table, partition_fields
 from psembed.spark_jobs.sources.values import MAX_ID_BYTES
 
 _SAMPLE_ROWS = 200
+_WIDEST_PLAIN = 8
 
 
 @dataclass
@@ -63,9 +64,10 @@ def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
     """Add the strings `c0`, `c1`..., and `misfit`, which is not null where a line has another number of fields.
 
     A line that is `plain` is only cut at its delimiters, which is several times faster than the CSV parser.
+    Each field is then sought from the start of the line, so wide lines are never plain.
     """
     text = cut = F.col("line")
-    lines = lines.withColumn("plain", text.rlike(_plain_row(delimiter, width)))
+    lines = lines.withColumn("plain", text.rlike(_plain_row(delimiter, width)) & F.lit(width <= _WIDEST_PLAIN))
     if delimiter == SPACES:
         text, delimiter = F.array_join(F.regexp_extract_all(text, F.lit(SPACED_FIELD), 0), "\t"), "\t"
         cut = F.replace(cut, F.lit(" "), F.lit("\t"))

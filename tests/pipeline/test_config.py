@@ -80,6 +80,16 @@ def test_a_refresh_checks_settings_against_the_algorithm_that_it_inherits():
     assert inherit(given, {"algorithm": "line"}).order == "first"
     with pytest.raises(InputError, match="--order is for --algorithm line, and hope would ignore it"):
         inherit(given, {"algorithm": "hope"})
+    live = {"algorithm": "metapath2vec", "metapath": ["a,b,a"], "directed": True}
+    assert inherit(load_settings({"algorithm": "metapath2vec"}, refresh=True), live).metapaths == [("a", "b", "a")]
+    assert not inherit(load_settings({"algorithm": "struc2vec"}, refresh=True), live).directed
+
+
+@pytest.mark.parametrize("command", ["walk", "train"])
+def test_a_files_algorithm_is_refused_by_a_command_that_has_none(offline, tmp_path, command):
+    (tmp_path / "c").write_text("algorithm: temporal\n")
+    result = offline(command, "edges.csv", "--out", tmp_path / "out", "--config", tmp_path / "c", code=2)
+    assert "would ignore the algorithm temporal" in result.stderr
 
 
 def test_missing_java_names_the_command_that_gets_it(offline, tmp_path, monkeypatch):

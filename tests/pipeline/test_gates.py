@@ -26,9 +26,9 @@ def test_auc_gates_fail_on_a_real_fall_and_skip_a_handful_of_edges():
 def test_drift_sees_a_turned_or_stretched_space_behind_a_shared_offset():
     random = np.random.default_rng(0)
     rows, turn = random.normal(size=(200, 16)), np.linalg.qr(random.normal(size=(16, 16)))[0]
-    assert gates.drift(rows + 0.1 * rows[::-1], rows, 0.2, 0).outcome == "passed"
-    assert gates.drift(rows @ turn + 100, rows + 100, 0.2, 0).outcome == "failed"
-    assert gates.drift(3 * rows, rows, 0.2, 0).outcome == "failed"
+    assert gates.drift(rows + 0.1 * rows[::-1], rows, 0.2, 0, None).outcome == "passed"
+    assert gates.drift(rows @ turn + 100, rows + 100, 0.2, 0, 1).outcome == "failed"
+    assert [gates.drift(rows, rows, 0.2, 0, stretch).outcome for stretch in (1.5, 3)] == ["passed", "failed"]
     np.testing.assert_allclose(best_rotation(rows, rows @ turn), turn, atol=1e-5)
     apart = best_rotation(rows, rows @ turn, cuts=[3])
     np.testing.assert_allclose(apart @ apart.T, np.eye(len(turn)), atol=1e-5)

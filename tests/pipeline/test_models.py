@@ -84,9 +84,9 @@ def test_each_saved_model_comes_near_the_true_chances(psembed, folder, fresh, na
 def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, folder, fresh, tmp_path):
     (rows, batch, chance), file = fresh, tmp_path / "new/model.json"
     examples = clicks(5000, seed=1)[0].assign(date=lambda rows: np.repeat(pd.date_range("2025-01-01", periods=10), 500))
-    examples.to_csv(tmp_path / "clicks.csv", sep=";", decimal=",")
-    result = offline("fit", folder, tmp_path / "clicks.csv", *TYPES, "--decimal-comma", "--to", file)
-    assert "nodes = user, item; label = clicked; time = date; numbers = price; categories = device" in result.stderr
+    examples.assign(dt=examples.date).to_csv(tmp_path / "clicks.csv", sep=";", decimal=",")
+    result = offline("fit", folder, tmp_path / "clicks.csv", *TYPES, "--decimal-comma", "--time", "date", "--to", file)
+    assert "nodes = user, item; label = clicked; time = date; numbers = price; categories = device\n" in result.stderr
     assert f"no vector: {(examples.user >= NODES).sum()} in user" in result.stderr
     saved = json.loads(file.read_text())
     assert (saved["format"], saved["run_id"], saved["space"]) == (1, "night", "first")
@@ -111,9 +111,12 @@ def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, 
     assert json.loads(again) == pytest.approx(list(scored.probability[:-1]), abs=1e-6)
 
     assert "is a category" not in result.stderr
-    rows[:4].assign(device=["TV", "TV", "Phone", "tv"]).to_csv(tmp_path / "new.csv", index=False)
+    assert "most ids" not in result.stderr
+    rows[:4].assign(device=["TV", "TV", "Phone", "tv"], item=1.0).to_csv(tmp_path / "new.csv")
     result = offline("predict", tmp_path, tmp_path / "new.csv", "--model", file)
     assert "column 'device' is a category, and in 75% of the rows" in result.stderr
+    assert "most ids in 'item' have no vector" in result.stderr
+    assert [line.split("\t")[0] for line in result.stdout.splitlines()] == ["_row", "0", "1", "2", "3"]
 
     store_run(tmp_path, RUN, name="anew", space="second")
     arguments = "predict", tmp_path, tmp_path / "new.csv", "--model", file
@@ -152,6 +155,13 @@ def test_examples_about_one_node_select_the_features_that_matter(offline, tmp_pa
     lines = offline("predict", tmp_path, tmp_path / "ids.txt", "--model", tmp_path / "model.json").stdout.splitlines()
     assert [line.split("\t")[0] for line in lines] == ["id", "00", "0"]
     assert float(lines[2].split("\t")[1]) == pytest.approx(np.mean(kind == "Buyer"), abs=0.1)
+
+
+def test_a_model_of_one_type_does_not_know_another_types_node_with_the_same_id(offline, folder, tmp_path):
+    table = pd.DataFrame({"id": range(NODES), "label": MATRIX[:NODES, 0] > 0})
+    table.assign(type=np.repeat(["item", "user", "gold", "user"], NODES // 4)).to_csv(tmp_path / "a.csv", index=False)
+    result = offline("fit", folder, tmp_path / "a.csv", "--type", "user", "--holdout", 0, "--to", tmp_path / "m.json")
+    assert "no vector: 50 in id" in result.stderr
 
 
 @pytest.mark.parametrize(

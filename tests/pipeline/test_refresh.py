@@ -84,6 +84,8 @@ def test_a_refresh_keeps_the_space_and_works_where_the_graph_changed(two_nights)
     assert [manifest(two)[name] for name in ("space", "dim", "nodes")] == [manifest(one)["space"], 32, 800]
     assert cosine(one, two) > 0.93
     assert [night["run_id"] for night in figures["nights"]] == ["one", "two"]
+    u, v = (np.frombuffer(b"".join(by_id(two, "state", name).values()), "<f4").reshape(-1, 32) for name in "uv")
+    assert figures["nights"][-1]["norm"] == pytest.approx(np.median(np.linalg.norm(u + v, axis=1)), rel=0.01)
     assert sum(band["nodes"] for band in figures["degrees"]) == 792
     assert all(f'id="{part}"' in (two / "report.html").read_text() for part in ("map", "nights", "loss", "degrees"))
 

@@ -54,14 +54,17 @@ def test_recommendations_over_shards_leave_out_the_edges_that_the_run_was_made_f
     assert {*found.src_type} == {"user"} != {*found.dst_type}
 
 
-def test_directed_vectors_recommend_from_source_to_target_and_csv_holds_no_formula(offline, tmp_path):
+@pytest.mark.parametrize("directed", [True, False])
+def test_two_vectors_recommend_from_source_to_target_and_csv_holds_no_formula(offline, tmp_path, directed):
     ids = ['=1+1,"x"', *map(str, range(1, 120))]
     edges = write_edges(tmp_path / "edges.csv", EDGES + 1)
     roles = {"vector": "source", "target": "target"}
-    store_run(tmp_path, {"id": ids, "vector": MATRIX, "target": TARGETS}, metric="dot", vectors=roles)
+    columns = {"id": ids, "vector": MATRIX, "target": TARGETS}
+    store_run(tmp_path, columns, metric="dot", vectors=roles, config={"directed": directed})
     offline("recommend", tmp_path, "--top", 3, "--edges", edges, "--to", tmp_path / "top.csv")
     barred, shown = np.eye(120, dtype=bool), [f"'{ids[0]}", *ids[1:]]
     barred[*(EDGES + 1).T] = True
+    barred = barred if directed else barred | barred.T
     with (tmp_path / "top.csv").open(newline="") as file:
         found = [(shown.index(row["src"]), int(row["rank"]), shown.index(row["dst"])) for row in csv.DictReader(file)]
     assert sorted(found) == best(MATRIX @ TARGETS.T, barred, 3)
