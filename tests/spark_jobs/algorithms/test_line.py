@@ -44,7 +44,7 @@ def test_each_half_of_the_joined_orders_learns_the_communities(job):
 def test_second_order_tells_a_neighbour_from_a_node_with_the_same_neighbours(job):
     """In each of 10 complete bipartite graphs, 0 is tied to 1, and has the neighbours of 2."""
     edges = np.array([(8 * g + a, 8 * g + b) for g in range(10) for a in range(0, 8, 2) for b in range(1, 8, 2)])
-    u, v = trained(job, both_ways(edges), 0, samples=30).transpose(1, 0, 2)
+    u, v = trained(job, both_ways(edges), 0, samples=150).transpose(1, 0, 2)
     tied, alike = ((u[::8] * v[other::8]).sum(axis=1) for other in (1, 2))
     assert (tied > alike + 1).all()
     assert np.linalg.norm(u[::8] - u[2::8]) < 0.5 * np.linalg.norm(u[::8] - u[1::8])
