@@ -101,7 +101,7 @@ class Running:
         victim.resume()
 
     def kill_worker(self):
-        workers = [process for process in self.processes("pyspark.daemon") if not process.children()]
+        workers = [process for process in self.processes("pyspark.worker") if not process.children()]
         max(workers, key=lambda process: (bool(process.net_connections()), sum(process.cpu_times()))).kill()
 
     def restart_coordinator(self):
