@@ -45,7 +45,7 @@ def run(spark, standing, rated, tmp_path):
             trained.append(jobs.embed_edges(context, edges, *rest))
             return trained[0]
 
-        published = publish_run(spark, tmp_path, settings, {}, train)
+        published = publish_run(spark, tmp_path, settings, {"command": "run"}, train)
         return published, trained[0].report
 
     return publish

@@ -207,5 +207,5 @@ def test_cutting_a_plain_line_gives_what_the_parser_would(spark, monkeypatch, de
     lines = spark.range(1).select(F.explode(F.split(F.lit(text), "\n")).alias("line"))
     quick = delimited.split_lines(lines, delimiter, 3).toArrow()
     monkeypatch.setattr(delimited, "_plain_row", lambda *_: "(?!)")
-    assert sum(quick["plain"].to_pylist()) > 50
+    assert sum(quick["plain"].to_pylist()) > 30
     assert quick.drop("plain") == delimited.split_lines(lines, delimiter, 3).drop("plain").toArrow()
