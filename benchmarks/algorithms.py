@@ -10,27 +10,19 @@ from typing import Any
 import click
 import numpy as np
 import pandas as pd
-from click.testing import CliRunner
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.commands import published
+from benchmarks.commands import in_process, published
 from benchmarks.scoring import micro_f1, same_length
-from psembed.pipeline.cli import main as psembed
 from psembed.psserver.launcher import LocalTier
 
 METAPATHS = "--metapath author,paper,author --metapath author,paper,subject,paper,author"
-NEW_EDGES = 0.05
+LONG_PATH = "--metapath " + "paper,author," * 4 + "paper,subject,paper"
 
 
 class Bench:
     def __init__(self, data: Path, work: Path, tier: str) -> None:
         self.data, self.work, self._tier = data, work, tier
-
-    def command(self, *arguments: object) -> str:
-        result = CliRunner().invoke(psembed, list(map(str, arguments)), catch_exceptions=False)
-        if result.exit_code:
-            raise click.ClickException(result.output)
-        return result.stdout
 
     def edges(self, graph: str) -> Path:
         return self.data / graph / "edges.tsv.gz"
@@ -45,11 +37,8 @@ class Bench:
     def run(self, edges: Path, method: str, *more: object) -> tuple[Path, str]:
         """`method` is an algorithm and its flags. Gives the output folder and the seconds."""
         out, began = Path(tempfile.mkdtemp(prefix=f"{method.split()[0]}-", dir=self.work)), time.perf_counter()
-        self.command("run", edges, "--out", out, "--ps", self._tier, "--algorithm", *method.split(), *more)
+        in_process("run", edges, "--out", out, "--ps", self._tier, "--algorithm", *method.split(), *more)
         return out, f"{time.perf_counter() - began:.0f}"
-
-    def refresh(self, edges: Path, out: Path, *more: object) -> None:
-        self.command("refresh", edges, "--out", out, "--ps", self._tier, "--force", *more)
 
     def classify(self, graph: str, methods: list[str], share: float = 0.5, splits: int = 5) -> None:
         for method in methods:
@@ -59,7 +48,7 @@ class Bench:
 
     def links(self, out: Path, test: Path) -> Callable[[str], list[float]]:
         """For a row of `psembed evaluate`, its AUC against uniform and against degree-matched non-edges."""
-        found = json.loads(self.command("evaluate", out, "--test-edges", test, "--json"))["links"]
+        found = json.loads(in_process("evaluate", out, "--test-edges", test, "--json"))["links"]
         return lambda name: [found[kind]["auc"][name] for kind in ("uniform", "degree_matched")]
 
 
@@ -82,12 +71,13 @@ def line(bench: Bench) -> None:
 
 
 def metapath2vec(bench: Bench) -> None:
-    bench.classify("acm", [f"metapath2vec {METAPATHS}", f"metapath2vec {METAPATHS} --typed-negatives", "node2vec"])
+    choices = METAPATHS, f"{METAPATHS} --typed-negatives", LONG_PATH
+    bench.classify("acm", [*(f"metapath2vec {flags}" for flags in choices), "node2vec"])
 
 
 def hope(bench: Bench) -> None:
     parts = Path(tempfile.mkdtemp(dir=bench.work))
-    bench.command("split", bench.edges("cora_large"), "--out", parts, "--directed", "--test-share", 0.15)
+    in_process("split", bench.edges("cora_large"), "--out", parts, "--directed", "--test-share", 0.15)
     for method, metric in ("hope", "dot"), ("hope --proximity common-neighbours", "dot"), ("node2vec", "cosine"):
         out, seconds = bench.run(parts / "train", method, "--directed")
         auc = bench.links(out, parts / "test")
@@ -117,27 +107,7 @@ def temporal(bench: Bench) -> None:
     row("popularity", "", *auc("popularity"), "", "", "")
 
 
-def refresh(bench: Bench) -> None:
-    cases = {
-        "ppi": "line",
-        "acm": f"metapath2vec {METAPATHS}",
-        "cora_large": "hope --directed",
-        "airports_europe": "struc2vec",
-        "collegemsg": "temporal",
-    }
-    for graph, method in cases.items():
-        table, out = bench.table(graph), Path(tempfile.mkdtemp(prefix="refresh-", dir=bench.work))
-        ordered = table.sort_values("time") if "time" in table else table.sample(frac=1, random_state=0)
-        ordered[: int(len(table) * (1 - NEW_EDGES))].to_parquet(before := out.with_suffix(".parquet"), index=False)
-        bench.refresh(before, out, *bench.reading(graph), "--algorithm", *method.split())
-        bench.refresh(bench.edges(graph), out, *bench.reading(graph))
-        found = report(out)
-        failed = [gate["name"] for gate in found["gates"] if gate["outcome"] == "failed"]
-        night, share = found["nights"][-1], found["refresh"].get("share_of_cold", "")
-        row(method.split()[0], graph, night["cosine"], share, night.get("auc") or "", ", ".join(failed) or "None")
-
-
-SECTIONS = {section.__name__: section for section in (line, metapath2vec, hope, struc2vec, temporal, refresh)}
+SECTIONS = {section.__name__: section for section in (line, metapath2vec, hope, struc2vec, temporal)}
 
 
 @click.command(help=__doc__)

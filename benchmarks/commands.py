@@ -1,4 +1,4 @@
-"""Timing whole commands, from launch to exit."""
+"""Running commands: timed from launch to exit, or in this process."""
 
 import json
 import os
@@ -8,6 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from click.testing import CliRunner
+
+from psembed.pipeline import cli
 from psembed.pipeline.config import flag
 
 PSEMBED = Path(sys.prefix, "bin/psembed")
@@ -19,6 +22,14 @@ def timed(*command: object) -> tuple[float, str]:
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - began, done.stderr
+
+
+def in_process(*arguments: object) -> str:
+    """What a psembed command prints. All such commands share one Spark session."""
+    result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
+    if result.exit_code:
+        sys.exit(result.output)
+    return result.stdout
 
 
 def probe(name: str, *arguments: object, **environment: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.commands import timed
+from benchmarks.commands import in_process, timed
 from psembed.pipeline.model_settings import ModelName
 
 LINKS = 15_000  # edges that become examples
@@ -25,8 +25,7 @@ LIKED = 8
 
 def psembed(makes: Path, *arguments: object) -> None:
     if not makes.exists():
-        seconds, log = timed(sys.executable, "-m", "psembed", *arguments)
-        print(f"{log}{arguments[0]} took {seconds:.0f} s", file=sys.stderr, flush=True)
+        print(makes.name, in_process(*arguments), sep="\n", file=sys.stderr, flush=True)
 
 
 def github(data: Path, folder: Path) -> pd.DataFrame:
@@ -68,7 +67,7 @@ def movietweetings(data: Path, folder: Path) -> pd.DataFrame:
 
 
 def measure(folder: Path, examples: pd.DataFrame, model: str) -> dict[str, float]:
-    """What `fit` reports. Where there is a refresh, also scikit-learn's scores of what new processes predict."""
+    """What `fit` reports. Where there is a refresh, also scikit-learn's scores of what the saved model predicts."""
     file, held = folder / f"{model}.json", folder / "held.csv"
     psembed(file, "fit", folder, folder / "examples.csv", "--model", model, "--run-id", "first", "--to", file)
     report = json.loads(file.read_text())["report"]
@@ -82,6 +81,14 @@ def measure(folder: Path, examples: pd.DataFrame, model: str) -> dict[str, float
             figures[f"auc on {run}"] = roc_auc_score(scored.label, scored.probability)
             figures[f"log_loss on {run}"] = log_loss(scored.label, scored.probability)
     return figures
+
+
+def gap_in_a_new_process(folder: Path, model: str) -> float:
+    """The most that a probability differs from this process's."""
+    (to := folder / "again.csv").unlink(missing_ok=True)
+    arguments = folder, folder / "held.csv", "--model", folder / f"{model}.json", "--to", to
+    timed(sys.executable, "-m", "psembed", "predict", *arguments)
+    return (pd.read_csv(to).probability - pd.read_csv(folder / f"{model}-second.csv").probability).abs().max()
 
 
 def main() -> None:
@@ -99,6 +106,9 @@ def main() -> None:
         examples.to_csv(folder / "examples.csv", index=False)
         rows = {model: measure(folder, examples, model) for model in arguments.model or get_args(ModelName)}
         print(name, pd.DataFrame(rows).round(6).to_string(), sep="\n", flush=True)
+        if (folder / "runs/second").exists():
+            last = list(rows)[-1]
+            print(f"{last} in a new process differs by {gap_in_a_new_process(folder, last):g}", flush=True)
 
 
 if __name__ == "__main__":

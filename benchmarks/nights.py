@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
+
+from benchmarks.scoring import micro_f1_across
 
 NEW_EDGES, NEW_NODES, REWIRED, HELD = 0.05, 0.01, 0.02, 0.25
 
@@ -51,17 +52,17 @@ class Nights:
             held[name], tonight = tonight[chosen], tonight[~chosen]
         return cls(before, tonight, labels, moved, new, rewired, held)
 
-    def scores(self, vectors: np.ndarray, earlier: np.ndarray | None = None, splits: int = 5) -> dict[str, float]:
+    def scores(self, vectors: np.ndarray, earlier: np.ndarray | None = None) -> dict[str, float]:
         """`vectors` are tonight's and `earlier` the night before's, with zeros for a node that has none."""
-        figures = {"micro_f1": micro_f1(vectors, self.labels, vectors, self.labels, splits)}
+        figures = {"micro_f1": micro_f1_across((vectors, self.labels), (vectors, self.labels))}
         figures |= {f"auc_{name}": edge_auc(vectors, edges, self.tonight) for name, edges in self.held.items()}
         if earlier is not None:
             old = vectors.any(axis=1) & earlier.any(axis=1)
             first, second = (unit(matrix[old] - matrix[old].mean(axis=0)) for matrix in (earlier, vectors))
             figures["cosine"] = float((first * second).sum(axis=1).mean())
             fitted = earlier[old], self.labels_before[old]
-            figures["old_classifier_then"] = micro_f1(*fitted, *fitted, splits)
-            figures["old_classifier_now"] = micro_f1(*fitted, vectors[old], self.labels[old], splits)
+            figures["old_classifier_then"] = micro_f1_across(fitted, fitted)
+            figures["old_classifier_now"] = micro_f1_across(fitted, (vectors[old], self.labels[old]))
         return {name: round(value, 4) for name, value in figures.items()}
 
 
@@ -77,18 +78,3 @@ def edge_auc(vectors: np.ndarray, edges: np.ndarray, known: np.ndarray, draws: i
     others = others[~np.isin(np.sort(others, axis=1) @ [len(vectors), 1], taken) & (others[:, 0] != others[:, 1])]
     pairs = np.r_[edges, others]
     return float(roc_auc_score(np.arange(len(pairs)) < len(edges), (rows[pairs[:, 0]] * rows[pairs[:, 1]]).sum(axis=1)))
-
-
-def micro_f1(fit_x: np.ndarray, fit_y: np.ndarray, x: np.ndarray, y: np.ndarray, splits: int) -> float:
-    """DeepWalk's protocol, fitted on half of the nodes in one set of vectors and scored on the rest in another."""
-    scores = []
-    for seed in range(splits):
-        train, test = np.array_split(np.random.default_rng(seed).permutation(len(x)), 2)
-        odds = np.full(y[test].shape, -np.inf)
-        for label in np.flatnonzero(fit_y[train].any(axis=0)):
-            odds[:, label] = (
-                LogisticRegression(max_iter=200).fit(fit_x[train], fit_y[train, label]).decision_function(x[test])
-            )
-        guesses = (-odds).argsort(axis=1).argsort(axis=1) < y[test].sum(axis=1, keepdims=True)
-        scores.append(f1_score(y[test], guesses, average="micro"))
-    return float(np.mean(scores))

@@ -21,7 +21,7 @@ NIGHTS, FIRST_DAYS, HELD = 30, 14, 0.15
 
 
 def refreshed(edges: pd.DataFrame, out: Path, count: int, **settings: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    """The live vectors by node number, and the report, after one more night in `out`. A failed gate raises."""
+    """The live vectors by node number, and the report, after one more night in `out`."""
     psembed.refresh(SparkSession.active().createDataFrame(pa.table(dict(edges))), out, **settings)
     folder = published(out)
     rows = pd.read_parquet(folder / "embeddings")
@@ -49,12 +49,15 @@ def many_nights(folder: Path, work: Path, ps: str) -> dict[str, Any]:
     events = pd.read_csv(folder / "edges.tsv.gz", sep="\t").set_axis(["src", "dst", "time"], axis=1)
     pairs, pair = np.unique(np.sort(events[["src", "dst"]], axis=1), axis=0, return_inverse=True)
     held, count = np.random.default_rng(0).random(len(pairs)) < HELD, pairs.max() + 1
-    events, lengths, shares = events[~held[pair]], [], []
+    events, lengths, shares, failed = events[~held[pair]], [], [], []
     for until in np.linspace(events["time"].min() + FIRST_DAYS * 86400, events["time"].max(), NIGHTS + 1):
         edges = events.loc[events["time"] <= until, ["src", "dst"]]
-        warm, report = refreshed(edges, work / "warm", count, ps=ps)
+        warm, report = refreshed(edges, work / "warm", count, ps=ps, force=True)
         lengths.append(round(report["nights"][-1]["norm"], 3))
         shares.append(report["training"].get("share_of_cold", 1))
+        failed += [
+            f"night {len(shares) - 1}: {gate['name']}" for gate in report["gates"] if gate["outcome"] == "failed"
+        ]
     colds = [refreshed(edges, work / f"cold{seed}", count, ps=ps, seed=seed) for seed in range(2)]
     return {
         "auc": round(edge_auc(warm, pairs[held], pairs[~held]), 4),
@@ -62,6 +65,7 @@ def many_nights(folder: Path, work: Path, ps: str) -> dict[str, Any]:
         "lengths": lengths,
         "cold_length": round(colds[0][1]["nights"][-1]["norm"], 3),
         "tokens": shares,
+        "failed_gates": failed,
     }
 
 

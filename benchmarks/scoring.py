@@ -13,23 +13,31 @@ from benchmarks.graphs import Split
 SPLITS = 5
 LENGTH = 3
 
+Labelled = tuple[np.ndarray, np.ndarray]  # a row for each node: its vector, and whether it has each label
+
 
 def same_length(vectors: pd.DataFrame) -> pd.DataFrame:
     """Scale acts on the classifier as regularisation, so two tools are compared at one length."""
     return LENGTH * vectors.div(np.linalg.norm(vectors, axis=1).clip(1e-12), axis=0)
 
 
-@threadpool_limits.wrap(limits=1)
 def micro_f1(vectors: pd.DataFrame, labels: Path, share: float = 0.5, splits: int = SPLITS) -> float:
-    """As in the DeepWalk paper: fit on a share of the nodes, and give each other node as many labels as it has."""
     pairs = pd.read_csv(labels, sep="\t", dtype=str, keep_default_na=False)
     table = pd.crosstab(pairs["node"], pairs["label"]) > 0
-    x, y, scores = vectors.reindex(table.index, fill_value=0).to_numpy(), table.to_numpy(), []
+    nodes = vectors.reindex(table.index, fill_value=0).to_numpy(), table.to_numpy()
+    return micro_f1_across(nodes, nodes, share, splits)
+
+
+@threadpool_limits.wrap(limits=1)
+def micro_f1_across(fitted: Labelled, scored: Labelled, share: float = 0.5, splits: int = SPLITS) -> float:
+    """As in the DeepWalk paper: fit on a share of the nodes, and give each other node as many labels as it has."""
+    (fit_x, fit_y), (x, y), scores = fitted, scored, []
     for seed in range(splits):
         train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [int(len(x) * share)])
-        known, unknown, odds = x[train], x[test], np.full(y[test].shape, -np.inf)
-        for label in np.flatnonzero(y[train].any(axis=0)):
-            odds[:, label] = LogisticRegression(max_iter=200).fit(known, y[train, label]).decision_function(unknown)
+        known, unknown, odds = fit_x[train], x[test], np.full(y[test].shape, -np.inf)
+        for label in np.flatnonzero(fit_y[train].any(axis=0)):
+            model = LogisticRegression(max_iter=200).fit(known, fit_y[train, label])
+            odds[:, label] = model.decision_function(unknown)
         guess = (-odds).argsort(axis=1).argsort(axis=1) < y[test].sum(axis=1, keepdims=True)
         scores.append((guess & y[test]).sum() / y[test].sum())  # precision and recall are equal
     return round(float(np.mean(scores)), 4)

@@ -15,20 +15,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.stats import ortho_group
 
-from benchmarks.commands import timed
+from benchmarks.commands import in_process, timed
 from psembed.spark_jobs.vector_columns import vector_column
 
 SEEDS, LOOKALIKES, DRAWS = 100, 1000, 5
 COPIES, CHECKED, TOP = 27, 1000, 10
 
 
-def psembed(*arguments: object) -> tuple[float, str]:
-    return timed(sys.executable, "-m", "psembed", *arguments)
-
-
 def recommended(out: Path, *flags: object) -> pd.DataFrame:
     shutil.rmtree(out / "top", ignore_errors=True)
-    seconds, log = psembed("recommend", out, "--top", TOP, "--to", out / "top", *flags)
+    seconds, log = timed(sys.executable, "-m", "psembed", "recommend", out, "--top", TOP, "--to", out / "top", *flags)
     print(f"{log}recommend took {seconds:.0f} s", flush=True)
     return pd.read_parquet(out / "top", columns=["src", "dst"])
 
@@ -41,7 +37,7 @@ def vectors_of(out: Path) -> np.ndarray:
 
 
 def run(github: Path, folder: Path) -> None:
-    psembed("run", github / "edges.tsv.gz", "--out", folder / "github", "--run-id", "only")
+    in_process("run", github / "edges.tsv.gz", "--out", folder / "github", "--run-id", "only")
 
 
 def lookalike(github: Path, folder: Path) -> None:
@@ -51,7 +47,7 @@ def lookalike(github: Path, folder: Path) -> None:
     for draw in range(DRAWS):
         np.savetxt(folder / "seeds.txt", wanted[wanted].sample(SEEDS, random_state=draw).index, "%d")
         (to := folder / "alike.csv").unlink(missing_ok=True)
-        psembed("lookalike", folder / "github", "--seeds", folder / "seeds.txt", "--top", LOOKALIKES, "--to", to)
+        in_process("lookalike", folder / "github", "--seeds", folder / "seeds.txt", "--top", LOOKALIKES, "--to", to)
         shares.append(float(wanted[pd.read_csv(to).id].mean()))
     print(f"base rate {wanted.mean():.3f}; among the lookalikes {shares}", flush=True)
 

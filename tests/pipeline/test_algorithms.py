@@ -59,7 +59,7 @@ def test_metapath2vec(embed):
     out = embed(ends(np.r_[EDGES, homes]) | kinds, *method, *WALKS)
     assert agreement(*vectors(out)) > 0.85
     assert report(out)["node_types"].keys() == {"user", "item"}
-    assert report(out)["rows"]["dropped"]["off_metapath"] > 360  # the rest are held out
+    assert report(out)["rows"]["dropped"]["off_metapath"] == 400
 
 
 def test_hope(embed):
