@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from psembed import BusyError, GateError
+from psembed.pipeline.runs import WITHDRAWN
 from tests.pipeline import stand_in
 from tests.pipeline.outputs import latest
 from tests.pipeline.stand_in import publish, publish_and_die
@@ -62,6 +63,13 @@ def test_a_refresh_undoes_neither_a_new_space_nor_a_rollback(offline, tmp_path):
     assert statuses(offline, tmp_path) == {"first": "published", "anew": "live", "late": "withdrawn"}
     offline("rollback", tmp_path, "--to", "late")
     assert latest(tmp_path).name == "late"
+
+
+def test_a_rollback_that_was_killed_half_way_does_not_block_the_next_refresh(tmp_path):
+    publish(tmp_path, "first", 1)
+    (latest(tmp_path) / WITHDRAWN).write_text("Marked, and LATEST has not moved yet.\n")
+    publish(tmp_path, "next", 2)
+    assert latest(tmp_path).name == "next"
 
 
 def test_a_rejected_run_is_trained_again_or_forced(offline, tmp_path):
