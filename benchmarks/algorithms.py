@@ -5,14 +5,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.commands import in_process, published
+from benchmarks.commands import in_process, report, vectors
 from benchmarks.scoring import micro_f1, same_length
 from psembed.psserver.launcher import LocalTier
 
@@ -50,15 +49,6 @@ class Bench:
         """For a row of `psembed evaluate`, its AUC against uniform and against degree-matched non-edges."""
         found = json.loads(in_process("evaluate", out, "--test-edges", test, "--json"))["links"]
         return lambda name: [found[kind]["auc"][name] for kind in ("uniform", "degree_matched")]
-
-
-def vectors(out: Path) -> pd.DataFrame:
-    table = pd.read_parquet(published(out) / "embeddings")
-    return pd.DataFrame(np.stack(table["vector"]), table["id"].astype(str))
-
-
-def report(out: Path) -> dict[str, Any]:
-    return json.loads((published(out) / "report.json").read_text())
 
 
 def row(*cells: object) -> None:

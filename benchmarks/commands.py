@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from click.testing import CliRunner
 
 from psembed.pipeline import cli
@@ -46,7 +48,17 @@ def published(out: Path) -> Path:
     return out / "runs" / (out / "LATEST").read_text().strip()
 
 
+def report(out: Path) -> dict[str, Any]:
+    return json.loads((published(out) / "report.json").read_text())
+
+
+def vectors(out: Path) -> pd.DataFrame:
+    """The live run's, with a row for each id as text."""
+    table = pd.read_parquet(published(out) / "embeddings")
+    return pd.DataFrame(np.stack(table["vector"]), table["id"].astype(str))
+
+
 def run_psembed(edges: Path, out: Path, **settings: object) -> tuple[float, dict[str, Any]]:
     """The seconds and the report of the installed `psembed run`."""
     seconds, _ = timed(PSEMBED, "run", edges, "--out", out, *flags(settings))
-    return seconds, json.loads((published(out) / "report.json").read_text())
+    return seconds, report(out)

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.commands import published, run_psembed, timed
+from benchmarks.commands import run_psembed, timed, vectors
 from benchmarks.graphs import Graph, power_law_graph
 from benchmarks.standing import push, standing_job, walk
 from benchmarks.suite import CORES, Figures
@@ -70,8 +70,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
 def vectors_of(tool: str, work: Path) -> pd.DataFrame:
     """What the tool wrote last, with a row for each id."""
     if tool == "psembed":
-        table = pd.read_parquet(published(work / tool) / "embeddings")
-        return pd.DataFrame(np.stack(table["vector"]), index=table["id"].astype(str))
+        return vectors(work / tool)
     saved = np.load(work / f"{tool}.npz")
     return pd.DataFrame(saved["data"], index=saved["IDs"])
 

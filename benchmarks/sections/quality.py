@@ -7,11 +7,11 @@ from statistics import mean
 import pandas as pd
 
 from benchmarks.cells import Tables, cell
+from benchmarks.commands import in_process
 from benchmarks.graphs import Split, hold_out
 from benchmarks.scoring import edge_auc, micro_f1, same_length
 from benchmarks.suite import SEEDS, Figures, Results, Suite
 from benchmarks.tools import Task, embed, vectors_of
-from psembed.pipeline import cli
 
 GRAPHS = {
     "cora": "Cora",
@@ -38,7 +38,7 @@ def measure(suite: Suite) -> None:
 def _psembed(edges: Path, work: Path, seed: int) -> pd.DataFrame:
     """In this process, so that Spark starts once."""
     shutil.rmtree(work / "psembed", ignore_errors=True)
-    cli.main(["run", str(edges), f"--out={work / 'psembed'}", f"--seed={seed}"], standalone_mode=False)
+    in_process("run", edges, "--out", work / "psembed", "--seed", seed)
     return vectors_of("psembed", work)
 
 
