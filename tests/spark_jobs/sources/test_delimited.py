@@ -203,9 +203,9 @@ def test_a_truncated_gzip_is_refused(read, write, unusual_session, kept):
 def test_cutting_a_plain_line_gives_what_the_parser_would(spark, monkeypatch, delimiter):
     draw = random.Random(0)
     pieces = [*[delimiter] * 6, *"aabb11é", *' \t":,;#\\\u00a0\u2028']
-    text = "\n".join("".join(draw.choices(pieces, k=draw.randint(3, 8))) for _ in range(4000))
+    text = "\n".join("".join(draw.choices(pieces, k=draw.randint(3, 8))) for _ in range(6000))
     lines = spark.range(1).select(F.explode(F.split(F.lit(text), "\n")).alias("line"))
     quick = delimited.split_lines(lines, delimiter, 3).toArrow()
     monkeypatch.setattr(delimited, "_plain_row", lambda *_: "(?!)")
-    assert sum(quick["plain"].to_pylist()) > 30
+    assert sum(quick["plain"].to_pylist()) > 50
     assert quick.drop("plain") == delimited.split_lines(lines, delimiter, 3).drop("plain").toArrow()
