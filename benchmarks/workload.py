@@ -114,16 +114,8 @@ def negatives_of(ranges: np.ndarray, walks: int, nodes: int) -> np.ndarray:
     return ((ranges.reshape(-1, 1) + np.arange(size, dtype=np.int32)) % np.int32(nodes)).reshape(walks, NEGATIVES)
 
 
-def summed_logits(parts: list[tuple[np.ndarray, np.ndarray]], lengths: np.ndarray) -> np.ndarray:
-    """The product's allreduce of one-byte dot products and their scales."""
-    total = np.zeros(len(parts[0][0]), np.float32)
-    for dots, scales in parts:
-        allreduce.add_part(total, dots, scales, lengths, NEGATIVES + 2 * WINDOW)
-    return allreduce.round_logits(total).view(np.uint8)
-
-
 def step_on_whole_rows(rows: np.ndarray, history: np.ndarray, batch: Batch, negatives: np.ndarray) -> None:
     """One step of the product's kernels where one process has every column."""
     kept = rows, history, batch.tokens, batch.lengths, negatives, WINDOW
-    logits = summed_logits([skipgram.dots(*kept)], batch.lengths)
+    logits = allreduce.sum_parts([skipgram.dots(*kept)], batch.lengths, NEGATIVES + 2 * WINDOW)
     skipgram.adjust(*kept, logits, np.float32(1 / 128), np.float32(batch.rate), np.float32(DECAY))

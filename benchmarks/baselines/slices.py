@@ -8,14 +8,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.baselines import float32
-from benchmarks.workload import LENGTH, WINDOW, Batch, Workload, negatives_of, summed_logits
+from benchmarks.workload import LENGTH, WINDOW, Batch, Workload, negatives_of
 from psembed.psserver.access import OPEN
 from psembed.psserver.kernels import skipgram
 from psembed.psserver.serving import Endpoint, Service
-from psembed.psserver.specs import slice_columns
+from psembed.psserver.specs import NEGATIVES, slice_columns
 from psembed.psserver.stores.slices import SliceStore
 from psembed.psserver.transport import Peers
 from psembed.psserver.wire import slices_pb2 as pb
+from psembed.spark_jobs.training.lane import summed_logits
 from psembed.spark_jobs.training.recipe import DECAY
 
 Requests, Replies = Iterator[pb.TrainRequest], Iterator[pb.TrainReply]
@@ -85,8 +86,7 @@ class Resending(Slice):
 
     @staticmethod
     def logits(replies: list[pb.TrainReply], batch: Batch) -> np.ndarray:
-        parts = [(np.frombuffer(reply.dots, np.int8), np.frombuffer(reply.scales, np.float32)) for reply in replies]
-        return summed_logits(parts, batch.lengths)
+        return summed_logits(replies, batch.lengths, NEGATIVES + 2 * WINDOW)
 
 
 @threadpool_limits.wrap(limits=1)

@@ -3,6 +3,7 @@
 Slots are laid out as in `skipgram`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,23 +37,29 @@ def draw_ranges(seed: int, first: int, count: int, size: int, bounds: np.ndarray
     return out
 
 
+def sum_parts(parts: Sequence[tuple[np.ndarray, np.ndarray]], lengths: np.ndarray, slots: int) -> np.ndarray:
+    """Each slice's int8 products and their scales, added up to one-byte logits: int8, viewed as uint8."""
+    dots, scales = map(np.stack, zip(*parts, strict=True))
+    logits = np.empty(dots.shape[1], np.int8)
+    _sum_parts(dots, scales, lengths, slots, np.empty(int(lengths.max()) * slots, F), logits)
+    return logits.view(np.uint8)
+
+
 @kernel
-def add_part(total: np.ndarray, part: np.ndarray, scales: np.ndarray, lengths: np.ndarray, slots: int) -> None:
-    """Add one slice's int8 products to `total`, which counts in steps of a one-byte logit."""
+def _sum_parts(dots: Any, scales: Any, lengths: Any, slots: int, total: Any, logits: Any) -> None:
+    """A walk at a time, so that the float sums stay in the cache."""
     start = 0
     for walk in range(len(lengths)):
-        factor, size = scales[walk] * F(STEPS_PER_LOGIT), lengths[walk] * slots
+        size = wide(lengths[walk]) * slots
         for t in range(size):
-            total[at(start + t)] += factor * F(part[at(start + t)])
+            total[at(t)] = 0
+        for k in range(len(dots)):
+            part, factor = dots[k], scales[k, walk] * F(STEPS_PER_LOGIT)
+            for t in range(size):
+                total[at(t)] += factor * F(part[at(start + t)])
+        for t in range(size):
+            logits[at(start + t)] = np.int8(np.int32(np.rint(min(F(127), max(F(-127), total[at(t)])))))
         start += size
-
-
-@kernel
-def round_logits(total: np.ndarray) -> np.ndarray:
-    logits = np.empty(len(total), np.int8)
-    for t in range(len(total)):
-        logits[t] = np.int8(np.int32(np.rint(min(F(127), max(F(-127), total[t])))))
-    return logits
 
 
 @kernel

@@ -111,10 +111,11 @@ class Lane:
 
 def summed_logits(replies: list[pb.TrainReply], lengths: np.ndarray, slots: int) -> np.ndarray:
     """The allreduce. The result is int8, viewed as uint8."""
-    total = np.zeros(lengths.sum() * slots, np.float32)
-    for reply in replies:
-        scales = np.frombuffer(reply.scales, np.float32, len(lengths))
-        if not np.isfinite(scales).all():
-            raise diverged("dot products are no longer finite")
-        allreduce.add_part(total, np.frombuffer(reply.dots, np.int8, len(total)), scales, lengths, slots)
-    return allreduce.round_logits(total).view(np.uint8)
+    size = int(lengths.sum()) * slots
+    parts = [
+        (np.frombuffer(reply.dots, np.int8, size), np.frombuffer(reply.scales, np.float32, len(lengths)))
+        for reply in replies
+    ]
+    if not all(np.isfinite(scales).all() for _, scales in parts):
+        raise diverged("dot products are no longer finite")
+    return allreduce.sum_parts(parts, lengths, slots)

@@ -110,10 +110,20 @@ def test_loss_is_the_weighted_log_loss(seed):
 
 
 def test_large_partial_products_that_cancel_give_a_small_logit():
-    lengths, total = np.array([1]), np.zeros(3, np.float32)
-    for part, scale in (([127, 127, -127], 0.4), ([-125, 0, 0], 0.4)):
-        allreduce.add_part(total, np.array(part, np.int8), np.array([scale], np.float32), lengths, 3)
-    assert allreduce.round_logits(total).tolist() == [round(0.8 * STEPS_PER_LOGIT), 127, -127]
+    parts = [(np.int8(part), np.float32([0.4])) for part in ([127, 127, -127], [-125, 0, 0])]
+    logits = allreduce.sum_parts(parts, np.array([1]), 3).view(np.int8)
+    assert logits.tolist() == [round(0.8 * STEPS_PER_LOGIT), 127, -127]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_logits_are_the_sum_of_the_slices_scaled_products(seed):
+    random = np.random.default_rng(seed)
+    slices, slots, lengths = random.integers(1, 6), int(random.integers(1, 60)), random.integers(1, 90, 7)
+    dots = random.integers(-127, 128, (slices, lengths.sum() * slots), np.int8)
+    scales = random.uniform(0, 0.05, (slices, len(lengths))).astype(np.float32)
+    exact = (dots * np.repeat(scales, lengths * slots, axis=1)).sum(axis=0) * STEPS_PER_LOGIT
+    logits = allreduce.sum_parts(list(zip(dots, scales, strict=True)), lengths, slots).view(np.int8)
+    assert np.abs(logits - exact.clip(-127, 127)).max() < 0.501
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
