@@ -44,10 +44,16 @@ class GraphWalks:
     elastic: bool = True
 
     def profile(self) -> Profile:
+        """From a task: the sample grows with the graph, and a worker has to load the walks' kernels anyway."""
         count = min(self.total, self.walker.chunk, max(SMALLEST_SAMPLE, int(self.total * SAMPLE_SHARE)))
-        with self.link.connect() as tier:
-            sample = self.walker.walk(GraphClient(tier, self.store), 0, count, enter_sinks=True)
-        return replace(Profile.from_sample(*sample, self.total, self.type_sizes), longest=self.walker.length)
+
+        def work(_: int) -> Profile:
+            with self.link.connect() as tier:
+                sample = self.walker.walk(GraphClient(tier, self.store), 0, count, enter_sinks=True)
+            return Profile.from_sample(*sample, self.total, self.type_sizes)
+
+        (profile,) = run_tasks(SparkSession.active(), 1, work)
+        return replace(profile, longest=self.walker.length)
 
     def positions(self, lane: Lane) -> int:
         return self.total * self.pieces_each(lane) // lane.rounds
