@@ -21,8 +21,9 @@ from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, vect
 STATE_FIELDS = "u binary, v binary, history_u float, history_v float"
 STATE_COLUMNS = [field.split()[0] for field in STATE_FIELDS.split(",")]
 SMOOTHED_LENGTH = 3.0  # about that of trained vectors; a linear model's usual penalty is too strong for length 1
+SMOOTHED_V = 0.25  # V's weight beside U's; in full, it costs link prediction where edges join two kinds of node
 
-# From rows' values, their histories, and their neighbours' mean of U + V if there is a graph.
+# From rows' values, their histories, and their neighbours' mean if there is a graph.
 Make = Callable[[np.ndarray, np.ndarray, np.ndarray | None], list[pa.Array]]
 
 
@@ -33,14 +34,16 @@ def smoothed(own: np.ndarray, near: np.ndarray, smooth: float) -> np.ndarray:
 
 
 def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None = None, smooth: float = 0) -> DataFrame:
-    """`id`, `type` if there is one, and `vector`: U + V, `smoothed` over `graph` unless `smooth` is 0."""
+    """`id`, `type` if there is one, and `vector`: `smoothed` over `graph`, or plain U + V if `smooth` is 0."""
 
     def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
-        own = values.sum(axis=1)
-        return [vector_column(own if near is None else smoothed(own, near, smooth))]
+        u, v = values[:, 0], values[:, 1]
+        return [vector_column(u + v if near is None else smoothed(u + SMOOTHED_V * v, near, smooth))]
 
     keys = nodes.table.select(*nodes.key_columns, "index")
-    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None).drop("index")
+    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, SMOOTHED_V).drop(
+        "index"
+    )
 
 
 def state(nodes: Nodes, link: TierLink, store: str, graph: str | None = None) -> DataFrame:
@@ -83,9 +86,9 @@ def state_columns(values: np.ndarray, history: np.ndarray, near: np.ndarray | No
 
 
 def with_rows(
-    keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None
+    keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None, v: float = 1
 ) -> DataFrame:
-    """`keys`, with the columns `added` that `make` builds from the rows at `index`."""
+    """`keys`, with the columns `added` that `make` builds from the rows at `index`. Means are of U + v * V."""
     fields = StructType.fromDDL(added)
     assert isinstance(fields, StructType)
     schema = StructType([*keys.schema, *fields])
@@ -98,7 +101,7 @@ def with_rows(
                 values, history = slices.read(nodes)
                 if not (np.isfinite(values).all() and np.isfinite(history).all()):
                     raise diverged("some vectors are not finite")
-                near = neighbour_means(GraphClient(tier, graph), slices, nodes) if graph else None
+                near = neighbour_means(GraphClient(tier, graph), slices, nodes, v=v) if graph else None
                 yield pa.RecordBatch.from_arrays([*batch.columns, *make(values, history, near)], schema.names)
 
     return keys.mapInArrow(pull, schema)

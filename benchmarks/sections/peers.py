@@ -9,7 +9,7 @@ from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import TOOLS, Task, embed, make_walks, vectors_of
 
 GRAPH, TASK = "blogcatalog", Task(p=0.25, q=0.25)
-WALKS = dict.fromkeys(TOOLS, (10, 2)) | {"mllib": (2,)}
+WALKS = dict.fromkeys(TOOLS, (10, 2)) | {"mllib": (2,), "grape": (40, 10, 2)}  # the slowest, and the fastest
 SMALL, EDGES_EACH = 1000, 32  # as BlogCatalog has
 
 
@@ -44,7 +44,7 @@ def _overtaken(theirs: list[Figures], ours: list[Figures]) -> str:
 
 def tables(results: Results) -> Tables:
     rows = [["Tool", "Walks a node", "Whole command", "Training", "Micro-F1", "GFLOP/s"]]
-    for walks in WALKS["psembed"]:
+    for walks in sorted({count for counts in WALKS.values() for count in counts}, reverse=True):
         for tool, name in TOOLS.items():
             if run := results.get(f"{tool}/{walks}"):
                 times = seconds(run["command_seconds"]), seconds(run["training_seconds"])

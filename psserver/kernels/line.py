@@ -4,7 +4,7 @@
 and `negatives[piece]`. `parts[piece]` is the first of the slice's columns that the piece trains, their number, and
 the matrix that holds targets and negatives: U for first-order proximity, V for second-order. An edge has SLOTS
 products of its source's U row: one with each negative, then one with its target. In first-order columns V is
-kept equal to U, so that U + V is a node's vector in every column.
+kept equal to U, so that a node's vector is formed from U and V alike in every column.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from psembed.pipeline.config import Settings
 from psembed.pipeline.runs import Run
 from psembed.spark_jobs.storage import LocalPlace
 from tests.graphs import communities, new_slices
-from tests.pipeline.outputs import communities_found, latest, report, vectors, write_edges
+from tests.pipeline.outputs import check_smoothing, communities_found, latest, report, vectors, write_edges
 
 QUICK = "--dim", 32, "--walk-length", 20, "--window", 5
 
@@ -39,15 +39,8 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     training = figures["training"]
     assert (training["tokens"], training["peak_sessions"], training["rounds"]) == (160_000, 2, 2)
     assert 2 * 2 * 42 < figures["stages"]["train"]["bytes_by_call"]["Train"] / training["tokens"] < 200
-    state = {row["id"]: row for row in pq.read_table(folder / "state").to_pylist()}
-    for node, vector in zip(*vectors(out), strict=True):
-        own, near = (
-            sum(np.frombuffer(state[node][name], "<f4") for name in "uv"),
-            np.frombuffer(state[node]["near"], "<f2"),
-        )
-        total = own + Settings().smooth * near
-        np.testing.assert_allclose(3 * total / np.linalg.norm(total), vector, atol=2e-3)
-        assert state[node]["history_u"] > 0.3
+    check_smoothing(folder, communities(800, outside=0.15))
+    assert min(pq.read_table(folder / "state")["history_u"].to_pylist()) > 0.3
 
     failed = psembed("run", edges, "--out", out, "--run-id", "second", *QUICK, "--learning-rate", 1e30, code=3)
     assert failed.stderr.splitlines()[-1].startswith("psembed: training diverged")

@@ -13,10 +13,9 @@ import psembed as api
 from psembed.pipeline.claims import claimed
 from psembed.pipeline.gates import mean_cosine
 from psembed.pipeline.runs import Run
-from psembed.spark_jobs.export import smoothed
 from psembed.spark_jobs.storage import LocalPlace
 from tests.graphs import agreement, communities
-from tests.pipeline.outputs import latest, report, vectors, write_edges
+from tests.pipeline.outputs import check_smoothing, latest, report, vectors, write_edges
 
 GRAPH = communities(800, degree=16, outside=0.15)
 NEW, DEPARTED, MOVED = np.arange(784, 800), np.arange(700, 708), np.arange(600, 616)
@@ -139,9 +138,7 @@ def test_a_cold_backfill_is_turned_onto_the_run_before_it_and_leaves_latest(psem
     assert [manifest(between)[name] for name in ("previous", "backfill", "nodes")] == ["one", True, 792]
     assert cosine(between, out / "runs/one") > 0.7
     # The state is turned too, so that the next night starts in this space.
-    u, v, near = (by_id(between, "state", column)["5"] for column in ("u", "v", "near"))
-    own, smooth = np.frombuffer(u, "<f4") + np.frombuffer(v, "<f4"), manifest(between)["config"]["smooth"]
-    np.testing.assert_allclose(smoothed(own, np.frombuffer(near, "<f2"), smooth), by_id(between)["5"], atol=3e-3)
+    check_smoothing(between, without(GRAPH, DEPARTED))
 
 
 def test_what_would_break_the_space_is_refused_before_training(psembed, out, tmp_path):
