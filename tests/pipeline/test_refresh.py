@@ -128,8 +128,8 @@ def test_a_cold_backfill_is_turned_onto_the_run_before_it_and_leaves_latest(psem
         "--data-time",
         "2024-01-02",
         "--cold",
-        "--retain",
-        0,
+        "--retain=0",
+        "--gate-holdout=0",
     )
     assert "LATEST stays at run two" in psembed(*command).stderr
     assert "published already" in psembed(*command).stderr
