@@ -1,8 +1,14 @@
 """A tier of two servers, and node2vec walks on it, for measurements that need no Spark."""
 
+import multiprocessing
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from threading import Barrier
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +17,7 @@ from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
+from psembed.psserver.machine import tune_malloc
 from psembed.spark_jobs.ingest.push import PARTITIONS_PER_SERVER
 from psembed.spark_jobs.walks.walker import Walker
 from tests.graphs import load_graph
@@ -26,13 +33,28 @@ def standing_job() -> Iterator[Job]:
             yield job
 
 
-def push(job: Job, graph: Graph) -> GraphClient:
-    return GraphClient(job.tier, load_graph(job, graph.arcs(), partitions=SERVERS * PARTITIONS_PER_SERVER))
+class Walked(NamedTuple):
+    walks: np.ndarray  # a row a walk
+    seconds: float
+    bytes: int
 
 
-def walk(client: GraphClient, walker: Walker, count: int) -> np.ndarray:
-    """A row a walk, made by two workers."""
-    size = -(-count // (WORKERS * -(-count // (WORKERS * walker.chunk))))
-    with ThreadPoolExecutor(WORKERS) as pool:
-        parts = pool.map(lambda first: walker.walk(client, first, min(size, count - first)), range(0, count, size))
-        return np.concatenate([part.tokens for part in parts]).reshape(count, walker.length)
+def walk(graph: Graph, walker: Walker, count: int) -> Walked:
+    """On a tier that holds the graph, by workers that are processes, as Spark's are, and have loaded their kernels."""
+    spawn, bounds = multiprocessing.get_context("spawn"), np.linspace(0, count, WORKERS + 1, dtype=int).tolist()
+    with standing_job() as job, spawn.Manager() as manager, ProcessPoolExecutor(WORKERS, spawn, tune_malloc) as pool:
+        store = load_graph(job, graph.arcs(), partitions=SERVERS * PARTITIONS_PER_SERVER)
+        work = partial(_share, job.tier.address, store, walker, manager.Barrier(WORKERS, timeout=600))
+        walks, seconds, moved = zip(*pool.map(work, bounds[:-1], bounds[1:]), strict=True)
+    return Walked(np.concatenate(walks), max(seconds), sum(moved))
+
+
+def _share(address: str, store: str, walker: Walker, together: Barrier, first: int, end: int) -> Walked:
+    with Tier(address) as tier:
+        client = GraphClient(tier, store)
+        replace(walker, length=4).walk(client, 0, 1000)
+        together.wait()
+        began, before = time.perf_counter(), tier.peers.traffic["Step"]
+        parts = [walker.walk(client, at, min(walker.chunk, end - at)).tokens for at in range(first, end, walker.chunk)]
+        seconds, moved = time.perf_counter() - began, tier.peers.traffic["Step"] - before
+    return Walked(np.concatenate(parts).reshape(-1, walker.length), seconds, moved)

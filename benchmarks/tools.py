@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.commands import run_psembed, timed, vectors
 from benchmarks.graphs import Graph, power_law_graph
-from benchmarks.standing import push, standing_job, walk
+from benchmarks.standing import Walked, walk
 from benchmarks.suite import CORES, Figures
 from psembed.spark_jobs.walks.walker import Walker
 
@@ -61,7 +60,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
     if tool == "psembed":
         return about | _psembed(graph.write(work / "edges.tsv"), task, work)
     if tool == "mllib":  # which makes no walks, so it is given them, and that is not timed
-        walks, _ = make_walks(graph, task)
+        walks = make_walks(graph, task).walks
         pq.write_table(pa.table({"walk": list(graph.ids[walks])}), work / "walks.parquet")
         return about | _peer(tool, work / "walks.parquet", task, work)
     return about | _peer(tool, graph.write(work / "edges.edg", header=False), task, work)
@@ -75,14 +74,8 @@ def vectors_of(tool: str, work: Path) -> pd.DataFrame:
     return pd.DataFrame(saved["data"], index=saved["IDs"])
 
 
-def make_walks(graph: Graph, task: Task) -> tuple[np.ndarray, float]:
-    """psembed's walks, and their seconds on a tier that holds the graph and has loaded its kernels."""
-    walker = Walker(task.length, task.p, task.q, 0)
-    with standing_job() as job:
-        client = push(job, graph)
-        walk(client, replace(walker, length=4), 1000)
-        began = time.perf_counter()
-        return walk(client, walker, task.walks * len(graph.ids)), time.perf_counter() - began
+def make_walks(graph: Graph, task: Task) -> Walked:
+    return walk(graph, Walker(task.length, task.p, task.q, 0), task.walks * len(graph.ids))
 
 
 @cache

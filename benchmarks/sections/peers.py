@@ -24,7 +24,7 @@ def measure(suite: Suite) -> None:
 
 
 def _walking(suite: Suite) -> Figures:
-    walks, took = make_walks(suite.graph(GRAPH).by_degree(), TASK)
+    walks, took, _ = make_walks(suite.graph(GRAPH).by_degree(), TASK)
     return {"tokens": walks.size, "walking_seconds": round(took, 2)}
 
 

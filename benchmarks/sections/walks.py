@@ -3,10 +3,10 @@
 from benchmarks.baselines import joins
 from benchmarks.cells import Tables, cell, ratio
 from benchmarks.sections.peers import GRAPH, TASK
-from benchmarks.standing import WORKERS, push, standing_job, walk
+from benchmarks.standing import WORKERS
 from benchmarks.suite import Figures, Results, Suite
+from benchmarks.tools import make_walks
 from psembed.pipeline.session import start_spark
-from psembed.spark_jobs.walks.walker import Walker
 
 LENGTH = 10  # since each step is several Spark jobs
 
@@ -17,10 +17,8 @@ def measure(suite: Suite) -> None:
 
 
 def _on_tier(suite: Suite, length: int) -> Figures:
-    graph = suite.graph(GRAPH).by_degree()
-    with standing_job() as job:
-        walks = walk(push(job, graph), Walker(length, TASK.p, TASK.q, 0), TASK.walks * len(graph.ids))
-        return {"steps": walks[:, 1:].size, "bytes": job.tier.peers.traffic["Step"]}
+    walks, _, moved = make_walks(suite.graph(GRAPH).by_degree(), TASK._replace(length=length))
+    return {"steps": walks[:, 1:].size, "bytes": moved}
 
 
 def _by_joins(suite: Suite, length: int) -> Figures:
