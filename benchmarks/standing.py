@@ -51,9 +51,11 @@ def walk(graph: Graph, walker: Walker, count: int) -> Walked:
 
 def _share(address: str, store: str, walker: Walker, together: Barrier, first: int, end: int) -> Walked:
     with Tier(address) as tier:
-        client = GraphClient(tier, store)
-        replace(walker, length=4).walk(client, 0, 1000)
-        together.wait()
+        try:
+            client = GraphClient(tier, store)
+            replace(walker, length=4).walk(client, 0, 1000)
+        finally:  # so that a failure leaves no other worker waiting
+            together.wait()
         began, before = time.perf_counter(), tier.peers.traffic["Step"]
         parts = [walker.walk(client, at, min(walker.chunk, end - at)).tokens for at in range(first, end, walker.chunk)]
         seconds, moved = time.perf_counter() - began, tier.peers.traffic["Step"] - before

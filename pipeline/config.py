@@ -54,7 +54,7 @@ class AlgorithmSettings(BaseModel):
         1.0,
         ge=0,
         le=100,
-        description="Add this many times its neighbours' mean to each vector, and fix its length.",
+        description="Add this many times its neighbours' mean to each vector, and fix its length. 0: plain U + V.",
     )
     order: Literal["first", "second", "both"] = Field(
         "both", description="line: bring neighbours together, or nodes with the same neighbours, or half of each."

@@ -46,7 +46,7 @@ def _overtaken(theirs: list[Figures], ours: list[Figures]) -> str:
     lead = [peer["command_seconds"] - own["command_seconds"] for peer, own in pairs]
     first = next((at for at, gain in enumerate(lead) if gain > 0), None)
     if not first:
-        return f"over {sizes[-1]:,} nodes" if first is None else f"under {sizes[0]:,} nodes"
+        return f"not up to {sizes[-1]:,} nodes" if first is None else f"under {sizes[0]:,} nodes"
     around = slice(first - 1, first + 1)
     return f"about {np.interp(0, lead[around], sizes[around]).round(-2):,.0f} nodes"
 
