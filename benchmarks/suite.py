@@ -29,6 +29,10 @@ Figures = dict[str, Any]
 Results = dict[str, Figures]  # by case, such as "slashdot/pecanpy"
 
 
+class CannotRunError(Exception):
+    """This machine cannot run a case. Its saved result stays, and the benchmark goes on."""
+
+
 def load_results(path: Path) -> Results:
     if not path.exists():
         return {}
@@ -84,7 +88,11 @@ class Suite:
         """Save at once, so that an interrupted benchmark loses only the case that it was at."""
         if not self.wanted(case):
             return
-        figures = run(*arguments, **keywords)
+        try:
+            figures = run(*arguments, **keywords)
+        except CannotRunError as cause:
+            print(f"{self.results.stem} {case}: skipped, as {cause}", file=sys.stderr, flush=True)
+            return
         print(f"{self.results.stem} {case}: {json.dumps(figures)}", file=sys.stderr, flush=True)
         cases = load_results(self.results) | {case: figures | _origin()}
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(cases[name])}" for name in sorted(cases))

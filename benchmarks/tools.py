@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 from benchmarks.commands import run_psembed, timed, vectors
 from benchmarks.graphs import Graph, power_law_graph
 from benchmarks.standing import Walked, walk
-from benchmarks.suite import CORES, Figures
+from benchmarks.suite import CORES, CannotRunError, Figures
 from psembed.spark_jobs.walks.walker import Walker
 
 TOOLS = {
@@ -120,6 +121,8 @@ def _peer(peer: str, source: Path, task: Task, work: Path) -> Figures:
     out.unlink(missing_ok=True)
     began, used = time.perf_counter(), _children_seconds()
     done = subprocess.run(command, capture_output=True, text=True, cwd=work)
+    if done.returncode == -signal.SIGILL:
+        raise CannotRunError(f"{TOOLS[peer]} is built with an instruction that this processor lacks")
     if done.returncode:
         sys.exit(f"{TOOLS[peer]} ended with status {done.returncode}:\n{done.stderr}")
     times = {"command_seconds": time.perf_counter() - began}

@@ -8,7 +8,8 @@ from scipy.sparse.csgraph import connected_components
 
 from benchmarks.graphs import hold_out, power_law_graph
 from benchmarks.page import filled, saved_tables
-from benchmarks.suite import FORMAT, ROOT
+from benchmarks.sections.crossover import overtaken
+from benchmarks.suite import FORMAT, ROOT, CannotRunError, Suite, load_results
 
 
 def test_the_page_shows_the_saved_results():
@@ -21,6 +22,30 @@ def test_times_of_two_machines_are_not_compared(tmp_path):
     (tmp_path / "speed.json").write_text(json.dumps({"format": FORMAT, "cases": cases}))
     with pytest.raises(SystemExit, match="different machines"):
         saved_tables(tmp_path)
+
+
+def test_a_case_that_the_machine_cannot_run_keeps_its_saved_result(tmp_path, capsys):
+    def dies():
+        raise CannotRunError("it needs another processor")
+
+    suite = Suite(tmp_path, tmp_path, tmp_path / "peers.json", quick=True, only="", missing=False)
+    suite.measure("peer", lambda: {"seconds": 1})
+    suite.measure("peer", dies)
+    assert load_results(suite.results)["peer"]["seconds"] == 1
+    assert "skipped, as it needs another processor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "said"),
+    [
+        ({1000: 5, 100_000: 80}, "about 10,000 nodes"),
+        ({1000: 5}, "not up to 1,000 nodes"),
+        ({1000: 20, 100_000: 80}, "under 1,000 nodes"),
+        ({500: 5}, ""),
+    ],
+)
+def test_the_size_at_which_a_peer_is_overtaken(theirs, said):
+    assert overtaken(theirs, {1000: 10, 100_000: 40}) == said
 
 
 def test_held_out_edges_are_unseen_and_their_non_edges_are_as_popular():

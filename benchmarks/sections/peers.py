@@ -1,17 +1,12 @@
-"""Every tool on BlogCatalog, for node2vec at p = q = 0.25, and on generated graphs either side of its size."""
-
-import numpy as np
+"""Every tool on BlogCatalog, for node2vec at p = q = 0.25."""
 
 from benchmarks.cells import Tables, calibration, cell, ratio, seconds
-from benchmarks.graphs import power_law_graph
 from benchmarks.scoring import micro_f1, same_length
 from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import TOOLS, Task, embed, make_walks, vectors_of
 
 GRAPH, TASK = "blogcatalog", Task(p=0.25, q=0.25)
 WALKS = dict.fromkeys(TOOLS, (10, 2)) | {"mllib": (2,), "grape": (40, 10, 2)}  # the slowest, and the fastest
-GENERATED, EDGES_EACH = {"small": 1000, "large": 50_000}, 32  # as BlogCatalog has
-ON_LARGE = "psembed", "fastnode2vec", "grape"  # PecanPy is behind at a fifth of that size
 
 
 def measure(suite: Suite) -> None:
@@ -19,14 +14,6 @@ def measure(suite: Suite) -> None:
     for tool, counts in WALKS.items():
         for walks in suite.size(counts, [2]):
             suite.time(f"{tool}/{walks}", _scored, suite, tool, TASK._replace(walks=walks))
-        if TASK.walks in counts:
-            suite.time(f"{tool}/small", _generated, suite, tool, suite.size(GENERATED["small"], 100))
-    for tool in suite.size(ON_LARGE, []):
-        suite.time(f"{tool}/large", _generated, suite, tool, GENERATED["large"])
-
-
-def _generated(suite: Suite, tool: str, nodes: int) -> Figures:
-    return embed(tool, power_law_graph(nodes, nodes * EDGES_EACH), TASK, suite.work)
 
 
 def _walking(suite: Suite) -> Figures:
@@ -37,18 +24,6 @@ def _walking(suite: Suite) -> Figures:
 def _scored(suite: Suite, tool: str, task: Task) -> Figures:
     figures = embed(tool, suite.graph(GRAPH), task, suite.work)
     return figures | {"micro_f1": micro_f1(same_length(vectors_of(tool, suite.work)), suite.labels(GRAPH))}
-
-
-def _overtaken(theirs: list[Figures], ours: list[Figures]) -> str:
-    """Where the lead first changes hands, on a straight line between the graphs on either side."""
-    pairs = [(peer, own) for peer, own in zip(theirs, ours, strict=True) if peer and own]
-    sizes = [own["nodes"] for _, own in pairs]
-    lead = [peer["command_seconds"] - own["command_seconds"] for peer, own in pairs]
-    first = next((at for at, gain in enumerate(lead) if gain > 0), None)
-    if not first:
-        return f"not up to {sizes[-1]:,} nodes" if first is None else f"under {sizes[0]:,} nodes"
-    around = slice(first - 1, first + 1)
-    return f"about {np.interp(0, lead[around], sizes[around]).round(-2):,.0f} nodes"
 
 
 def tables(results: Results) -> Tables:
@@ -63,11 +38,4 @@ def tables(results: Results) -> Tables:
         ["BlogCatalog", "PecanPy", "psembed", "Ratio"],
         ["Walks", *map(seconds, (theirs, ours)), ratio(theirs, ours)],
     ]
-    sized = {tool: [results.get(f"{tool}/{case}", {}) for case in ("small", TASK.walks, "large")] for tool in TOOLS}
-    small, large = (f"{nodes:,} nodes" for nodes in GENERATED.values())
-    crossover = [["Whole command", small, "BlogCatalog", large, "psembed is faster from"]]
-    for tool, runs in sized.items():
-        if runs[0] and sized["psembed"][0]:
-            overtaken = "" if tool == "psembed" else _overtaken(runs, sized["psembed"])
-            crossover.append([TOOLS[tool], *(seconds(run.get("command_seconds")) for run in runs), overtaken])
-    return {"peers": rows, "walking": walking, "crossover": crossover}
+    return {"peers": rows, "walking": walking}
