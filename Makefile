@@ -49,4 +49,4 @@ protos: .venv/protoc/installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	find pipeline psserver spark_jobs -name __pycache__ -prune -exec rm -r {} +
+	find learning pipeline psserver spark_jobs -name __pycache__ -prune -exec rm -r {} +

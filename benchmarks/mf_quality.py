@@ -13,10 +13,10 @@ from pyspark.sql import SparkSession
 
 from benchmarks.mf_split import Split
 from psembed import embed
-from psembed.pipeline.config import load_settings
-from psembed.pipeline.session import start_spark
-from psembed.spark_jobs.factorisation.ratings import build_ratings
+from psembed.pipeline.settings.schema import load_settings
+from psembed.spark_jobs.engine.session import start_spark
 from psembed.spark_jobs.sources.edges import read_edges
+from psembed.spark_jobs.training.factorisation.ratings import build_ratings
 
 HOLDOUT = 0.1
 

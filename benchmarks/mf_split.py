@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from psembed.spark_jobs.factorisation.recipe import Recipe
-from psembed.spark_jobs.factorisation.shard import Shard
+from psembed.learning.factorisation.recipe import Recipe
+from psembed.learning.factorisation.shard import Shard
 
 
 class Split:

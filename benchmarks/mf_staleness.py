@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.mf_split import Split
+from psembed.learning.factorisation.recipe import MIN_CLOCKS, Recipe
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tables import Table
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
-from psembed.spark_jobs.factorisation.recipe import MIN_CLOCKS, Recipe
 
 WORKERS, DELAY = 3, 0.03
 RECIPE = Recipe(width=15, epochs=20, clocks=MIN_CLOCKS)

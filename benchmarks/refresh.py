@@ -14,8 +14,8 @@ from pyspark.sql import SparkSession
 import psembed
 from benchmarks.commands import published
 from benchmarks.nights import Nights, edge_auc
-from psembed.pipeline.session import start_spark
 from psembed.psserver.launcher import LocalTier
+from psembed.spark_jobs.engine.session import start_spark
 
 NIGHTS, FIRST_DAYS, HELD = 30, 14, 0.15
 

@@ -16,13 +16,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.mf_split import Split
+from psembed.learning.factorisation.recipe import MIN_CLOCKS, Recipe
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tables import Table, Tables
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.wire.tables_pb2 import Matrix, TableReply
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
-from psembed.spark_jobs.factorisation.recipe import MIN_CLOCKS, Recipe
 
 Workload = Callable[[Job, bool], Callable[[], str]]  # trains, with or without a filter, and returns its scorer
 

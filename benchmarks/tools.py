@@ -20,7 +20,7 @@ from benchmarks.commands import run_psembed, timed, vectors
 from benchmarks.graphs import Graph, power_law_graph
 from benchmarks.standing import Walked, walk
 from benchmarks.suite import CORES, CannotRunError, Figures
-from psembed.spark_jobs.walks.walker import Walker
+from psembed.learning.walks.walker import Walker
 
 TOOLS = {
     "psembed": "psembed",

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.graphs import Graph, power_law_graph
+from psembed.learning.skipgram.lane import Lane, Pieces
+from psembed.learning.skipgram.profile import Profile
+from psembed.learning.skipgram.recipe import DECAY, RANGE_SIZE, Recipe
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.kernels import allreduce, skipgram
 from psembed.psserver.specs import NEGATIVES
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
-from psembed.spark_jobs.training.lane import Lane, Pieces
-from psembed.spark_jobs.training.profile import Profile
-from psembed.spark_jobs.training.recipe import DECAY, RANGE_SIZE, Recipe
 
 WALKS_EACH, LENGTH, WINDOW, RATE = 10, 80, 10, 0.2
 LARGE, SAMPLE = 1_000_000, 50_000  # the nodes of the graph that is larger than the cache, and its walks that are kept

@@ -7,15 +7,15 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
-from psembed.pipeline import jobs
-from psembed.pipeline.config import RefreshSettings, Settings, load_settings
-from psembed.pipeline.context import open_context
-from psembed.pipeline.publishing import publish_run
-from psembed.pipeline.runs import Run, new_run_id
-from psembed.psserver.errors import InputError, require
-from psembed.spark_jobs.parquet import read_parquet
-from psembed.spark_jobs.storage import LocalPlace
-from psembed.spark_jobs.tasks import runs_locally
+from psembed.errors import InputError, require
+from psembed.pipeline.embedding import flow
+from psembed.pipeline.embedding.context import open_context
+from psembed.pipeline.settings.schema import RefreshSettings, Settings, load_settings
+from psembed.runs.layout import Run, new_run_id
+from psembed.runs.publish import publish_run
+from psembed.runs.storage.places import LocalPlace
+from psembed.spark_jobs.engine.parquet import read_parquet
+from psembed.spark_jobs.engine.tasks import runs_locally
 
 
 def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> DataFrame:
@@ -35,7 +35,7 @@ def embed(edges: DataFrame, out: str | Path | None = None, **settings: Any) -> D
     kept: list[DataFrame] = []
     with tempfile.TemporaryDirectory(prefix="psembed-") as scratch, open_context(spark, checked) as context:
         run = Run(LocalPlace(Path(scratch)), new_run_id())
-        jobs.embed_edges(context, edges, run, lambda model, _: kept.append(model.embeddings.localCheckpoint()))
+        flow.embed_edges(context, edges, run, lambda model, _: kept.append(model.embeddings.localCheckpoint()))
     return kept[-1]
 
 
@@ -54,5 +54,5 @@ def _publish(command: str, edges: DataFrame, out: str | Path, settings: Settings
         edges.sparkSession,
         {"command": command, "inputs": [f"DataFrame {edges.semanticHash() & 0xFFFFFFFF:08x}"]},
     )
-    run = publish_run(spark, out, settings, origin, lambda context, *rest: jobs.embed_edges(context, edges, *rest))
+    run = publish_run(spark, out, settings, origin, lambda context, *rest: flow.embed_edges(context, edges, *rest))
     return read_parquet(spark, run.folder / "embeddings")

@@ -6,7 +6,7 @@ The names in `__all__` are the public API; docs/reference.md lists them. Everyth
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from psembed.psserver.errors import BusyError, DivergedError, GateError, InputError, PsembedError, TierError
+from psembed.errors import BusyError, DivergedError, GateError, InputError, PsembedError, TierError
 
 if TYPE_CHECKING:
     from psembed.pipeline.api import embed, refresh

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from psembed.psserver.errors import InputError, require
+from psembed.errors import InputError, require
 
 
 @dataclass(frozen=True)

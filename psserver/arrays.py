@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.psserver.specs import BLOCK_BYTES
 
 if sys.byteorder != "little":

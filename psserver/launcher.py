@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from psembed.errors import TierError
 from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.errors import TierError
 from psembed.psserver.machine import MACHINE, free_memory
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import DEAD_AFTER_SECONDS, SERVER_THREADS
@@ -80,7 +80,7 @@ class LocalTier:
         self._closing, self._lock = threading.Event(), threading.Lock()
         self.address = ":0"
         self.servers: list[subprocess.Popen] = []
-        self._mustered: list[subprocess.Popen] = []
+        self._joined: list[subprocess.Popen] = []
         self.start_coordinator()
         for _ in range(servers):
             self.add_server()
@@ -108,17 +108,17 @@ class LocalTier:
         with Tier(self.address, access=self.access) as tier:
             wait_until_joined(tier, self.servers, Path(self._folder.name))
 
-    def muster(self, tier: Tier) -> None:
+    def ensure_servers(self, tier: Tier) -> None:
         """Replace the servers that the coordinator has given up on since the last call, and wait for all."""
         with self._lock:
             heard = {usage.pid for usage in tier.status().usage.values()}
-            for server in [s for s in self._mustered if s.pid not in heard and s.poll() is None]:
+            for server in [s for s in self._joined if s.pid not in heard and s.poll() is None]:
                 server.kill()
                 server.wait()
                 self.servers.remove(server)
                 self.add_server()
         self.wait_until_ready()
-        self._mustered = list(self.servers)
+        self._joined = list(self.servers)
 
     def close(self) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 
 _SECONDS = (0.0005, 0.002, 0.01, 0.05, 0.25, 1, 5, 30)
 

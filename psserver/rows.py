@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from psembed.errors import require
 from psembed.psserver.arrays import unpack
-from psembed.psserver.errors import require
 from psembed.psserver.wire.tables_pb2 import Matrix
 
 T = TypeVar("T")

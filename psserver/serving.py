@@ -15,8 +15,8 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from psembed.errors import InputError, PsembedError, TierError, TryAgainError, require
 from psembed.psserver.access import Access, TokenCheck
-from psembed.psserver.errors import InputError, PsembedError, TierError, TryAgainError, require
 from psembed.psserver.metrics import Metrics
 from psembed.psserver.specs import LOOPBACK
 from psembed.psserver.transport import BOTH_ENDS, METHODS, call_kind

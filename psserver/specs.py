@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from psembed.psserver.errors import InputError, require
+from psembed.errors import InputError, require
 from psembed.psserver.wire.tier_pb2 import Store, StoreSpec
 
 MAX_NODES = 2**31 - 16  # indexes are int32, with room for a range of negatives to run past the end

@@ -10,8 +10,8 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
+from psembed.errors import InputError, TierError, TryAgainError
 from psembed.psserver.access import Access
-from psembed.psserver.errors import InputError, TierError, TryAgainError
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
 from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tables_pb2, tier_pb2
 

@@ -1,7 +1,11 @@
+import logging
+import signal
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from psembed.pipeline.cli import main
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
@@ -16,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def spark():
-    from psembed.pipeline.session import start_spark
+    from psembed.spark_jobs.engine.session import start_spark
 
     session = start_spark(workers=2)
     yield session
@@ -49,3 +53,25 @@ def tier(standing):
 def job(tier):
     with Job(tier, "test") as opened:
         yield opened
+
+
+@pytest.fixture
+def offline():
+    """The command, in this process. Returns its result, after checking its exit code."""
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def invoke(*arguments, code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    yield invoke
+    signal.signal(signal.SIGTERM, handler)
+    logger = logging.getLogger("psembed")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def psembed(offline, spark, standing):
+    """The command on the Spark session and the tier that the tests share."""
+    return lambda *arguments, code=0: offline(*arguments, "--ps", standing.address, code=code)

@@ -4,10 +4,9 @@ import uuid
 
 import numpy as np
 
-from psembed.psserver.client.graph import GraphClient
+from psembed.psserver.client.graph import GraphClient, push_lists
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.wire.tier_pb2 import GraphSpec, SlicesSpec, StoreSpec
-from psembed.spark_jobs.ingest.push import push_lists
 
 
 def communities(nodes, groups=8, degree=12, outside=0.25, seed=0):

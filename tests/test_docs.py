@@ -3,18 +3,19 @@
 import re
 
 import psembed
-from psembed.pipeline.cli import main
-from psembed.pipeline.config import Settings, flag
-from tests.pipeline.outputs import ROOT
+from psembed.pipeline.cli import COMMANDS, main
+from psembed.pipeline.settings.schema import Settings, flag
+from tests.outputs import ROOT
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
+NAMES = [name for names in COMMANDS.values() for name in names]
 
 
 def test_every_command_setting_and_public_name_is_documented():
     text = "".join(PAGES.values())
     assert [name for name in Settings.model_fields if flag(name) not in text and f"`{name}`" not in text] == []
-    assert [name for name in main.commands if f"`{name}" not in REFERENCE] == []
+    assert [name for name in NAMES if f"`{name}" not in REFERENCE] == []
     assert [name for name in psembed.__all__ if f"`psembed.{name}" not in REFERENCE] == []
 
 
@@ -28,8 +29,8 @@ def test_the_flags_in_examples_exist():
     examples = re.findall(r"^psembed (\w+) ([^#\n]*)", "".join(PAGES.values()), re.MULTILINE)
     checked = 0
     for name, arguments in examples:
-        if name in main.commands:
-            known = {option for parameter in main.commands[name].params for option in parameter.opts}
+        if name in NAMES:
+            known = {option for parameter in main.get_command(None, name).params for option in parameter.opts}
             assert set(re.findall(r"--[a-z-]+", arguments)) <= known, (name, arguments)
             checked += 1
     assert checked > 20

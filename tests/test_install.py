@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.graphs import communities
-from tests.pipeline.outputs import ROOT, communities_found, write_edges
+from tests.outputs import ROOT, communities_found, write_edges
 
 
 @pytest.mark.exhaustive

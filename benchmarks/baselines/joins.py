@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
 PARTITIONS = 2
 _ONLY_WALKERS_MOVE = {
@@ -34,7 +34,7 @@ def walk(
     for name, value in _ONLY_WALKERS_MOVE.items():
         spark.conf.set(name, value)
     edges = spark.createDataFrame(pa.table(list(arcs.astype(np.int32).T), ["node", "other"]))
-    lists = edges.groupBy("node").agg(sql.collect_list("other").alias("list")).sortWithinPartitions("node").persist()
+    lists = edges.groupBy("node").agg(F.collect_list("other").alias("list")).sortWithinPartitions("node").persist()
     nodes, began = lists.count(), shuffled_bytes(spark)
     start = "int(id) walk", "0 step", "int(null) previous", f"int(id % {nodes}) here", "int(null) candidate"
     rounds = [spark.range(0, count, 1, PARTITIONS).selectExpr(*start, "true moved")]
@@ -42,7 +42,7 @@ def walk(
         rounds.append(_advance(walkers, lists, p, q, len(rounds)).localCheckpoint(eager=False))
     stepped = shuffled_bytes(spark)
     steps = reduce(DataFrame.union, rounds).where("moved").select("walk", "step", "here").repartition("walk")
-    walks = steps.groupBy("walk").agg(sql.sort_array(sql.collect_list(sql.struct("step", "here")))["here"]).toArrow()
+    walks = steps.groupBy("walk").agg(F.sort_array(F.collect_list(F.struct("step", "here")))["here"]).toArrow()
     lists.unpersist()
     moved = {"stepping_bytes": stepped - began, "grouping_bytes": shuffled_bytes(spark) - stepped}
     return walks[1].combine_chunks().flatten().to_numpy().reshape(count, length), moved
@@ -50,7 +50,7 @@ def walk(
 
 def _advance(walkers: DataFrame, lists: DataFrame, p: float, q: float, seed: int) -> DataFrame:
     """One join, in which each walker draws a candidate, or checks the one that it has."""
-    asked = walkers.join(lists, sql.expr("node = if(candidate is null, here, previous)")).selectExpr(
+    asked = walkers.join(lists, F.expr("node = if(candidate is null, here, previous)")).selectExpr(
         *walkers.columns,
         f"coalesce(candidate, list[int(rand({seed << 16}) * size(list))]) drawn",
         f"rand({(seed << 16) + 256}) * {max(1, 1 / p, 1 / q)} height",

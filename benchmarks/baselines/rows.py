@@ -11,12 +11,12 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 
 from benchmarks.workload import Batch, Workload, negatives_of, step_on_whole_rows
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.access import OPEN
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.specs import LOOPBACK
 from psembed.psserver.transport import Peers
 from psembed.psserver.wire import slices_pb2 as pb
-from psembed.spark_jobs.training.recipe import Recipe
 
 TIMEOUT = 120
 

@@ -9,6 +9,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.baselines import float32
 from benchmarks.workload import LENGTH, WINDOW, Batch, Workload, negatives_of
+from psembed.learning.skipgram.lane import summed_logits
+from psembed.learning.skipgram.recipe import DECAY
 from psembed.psserver.access import OPEN
 from psembed.psserver.kernels import skipgram
 from psembed.psserver.serving import Endpoint, Service
@@ -16,8 +18,6 @@ from psembed.psserver.specs import NEGATIVES, slice_columns
 from psembed.psserver.stores.slices import SliceStore
 from psembed.psserver.transport import Peers
 from psembed.psserver.wire import slices_pb2 as pb
-from psembed.spark_jobs.training.lane import summed_logits
-from psembed.spark_jobs.training.recipe import DECAY
 
 Requests, Replies = Iterator[pb.TrainRequest], Iterator[pb.TrainReply]
 

@@ -6,7 +6,7 @@ from benchmarks.sections.peers import GRAPH, TASK
 from benchmarks.standing import WORKERS
 from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import make_walks
-from psembed.pipeline.session import start_spark
+from psembed.spark_jobs.engine.session import start_spark
 
 LENGTH = 10  # since each step is several Spark jobs
 

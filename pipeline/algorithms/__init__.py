@@ -10,7 +10,7 @@ from psembed.pipeline.algorithms.mf import MatrixFactorisation
 from psembed.pipeline.algorithms.node2vec import Node2Vec
 from psembed.pipeline.algorithms.struc2vec import Struc2Vec
 from psembed.pipeline.algorithms.temporal import Temporal
-from psembed.pipeline.config import Settings
+from psembed.pipeline.settings.schema import Settings
 from psembed.spark_jobs.sources.edges import EdgeTable
 
 ALGORITHMS: dict[str, Callable[[EdgeTable, Settings], Algorithm]] = {

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from pyspark.sql import DataFrame
 
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
 from psembed.psserver.client.job import Job
-from psembed.spark_jobs.checkpoints import Checkpoints
+from psembed.spark_jobs.training.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Algorithm(Protocol):
     facts: dict[str, Any]  # for the plan and the report: `nodes`, `edges`, `rows`, and whatever else it knows
     fingerprint: int  # of the prepared input
 
-    def needs(self, servers: int, workers: int) -> Needs: ...
+    def needs(self, servers: int, workers: int) -> Requirements: ...
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         """Load the stores and train. After a PartitionLostError it is called again, with a new job."""
 
     def release(self) -> None:

@@ -2,19 +2,21 @@
 
 import logging
 
+from psembed.learning.adjacency import Sweep
+from psembed.learning.hope import series, svd
 from psembed.pipeline.algorithms.base import Model
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
 from psembed.psserver.specs import BLOCK_BYTES, default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
-from psembed.spark_jobs import export
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.ingest.graph import build_graph
-from psembed.spark_jobs.ingest.lists import SparkSweep, Sweep, list_table, mean_weight
-from psembed.spark_jobs.proximity import series, svd, tables
+from psembed.spark_jobs.graph.build import build_graph
+from psembed.spark_jobs.graph.lists import SparkSweep, list_table, mean_weight
 from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.training.checkpoints import Checkpoints
+from psembed.spark_jobs.vectors import export
+from psembed.spark_jobs.vectors import hope as tables
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ class Hope:
         self._settings, self._graph = settings, build_graph(table, settings.directed, settings.repeats)
         self.facts, self.fingerprint = self._graph.facts, self._graph.nodes.fingerprint
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         settings, graph, width = self._settings, self._graph, svd.basis_width(self._settings.dim)
 
         def spec(dim: int, slices: int) -> StoreSpec:
@@ -37,13 +39,13 @@ class Hope:
         basis, probe = spec(width, settings.slices or default_slices(width, servers)), spec(1, 1)
         matrix, lists = graph.nodes.count * width * 4, graph.edges * (8 if graph.directed else 16) * basis.partitions
         terms = series.terms_for(series.DECAY) if settings.proximity == "katz" else 2
-        return Needs(
+        return Requirements(
             {"probe0": probe, "probe1": probe, "basis0": basis, "basis1": basis},
             {"train": USUAL_PRODUCTS * (terms * (lists + 2 * matrix) + 6 * matrix), "export": 4 * matrix},
             workers * BLOCK_BYTES * MESSAGE_COPIES * -(-basis.partitions // servers),
         )
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         settings, nodes, link = self._settings, self._graph.nodes, context.link
 
         def after(products: int) -> None:
@@ -75,7 +77,7 @@ class Hope:
     def release(self) -> None:
         self._graph.release()
 
-    def _series(self, sweep: Sweep, job: Job, needs: Needs, unit: float) -> series.Series:
+    def _series(self, sweep: Sweep, job: Job, needs: Requirements, unit: float) -> series.Series:
         probes, beta = _pair(job, needs, "probe"), self._settings.katz_beta
         ratios = series.measure_growth(sweep, probes, series.STEPS_TO_CHECK_BETA if beta else series.PROBED_STEPS)
         for store in probes:
@@ -96,6 +98,6 @@ class Hope:
         return 0
 
 
-def _pair(job: Job, needs: Needs, name: str) -> series.Stores:
+def _pair(job: Job, needs: Requirements, name: str) -> series.Stores:
     first, second = (job.create_store(f"{name}{k}", needs.stores[f"{name}{k}"]) for k in range(2))
     return first, second

@@ -4,20 +4,20 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from psembed.learning.skipgram.edge_lane import EdgeLane, decay_for
+from psembed.learning.walks.edges import PIECE_EDGES, EdgeSampler
 from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.algorithms.node2vec import Node2Vec
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
 from psembed.psserver.specs import EDGE_SLOTS
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.ingest.push import spread
-from psembed.spark_jobs.ingest.strengths import push_strengths, strengths_shape
+from psembed.spark_jobs.graph.push import spread
+from psembed.spark_jobs.graph.strengths import push_strengths, strengths_shape
 from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.training.edge_lane import EdgeLane, decay_for
-from psembed.spark_jobs.walks.edges import PIECE_EDGES, EdgeSampler
 
 
 class Line(Node2Vec):
@@ -29,17 +29,17 @@ class Line(Node2Vec):
         decay = decay_for(self._graph.entries / self._graph.nodes.count)
         self._make_lane = partial(EdgeLane, first_order_columns=self._cut, decay=decay)
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         needs = super().needs(servers, workers)
         sources = spread(strengths_shape(self._graph), servers, self._settings.replicas)
         trained = self._walks * PIECE_EDGES * needs.stores["vectors"].partitions * (2 * EDGE_SLOTS + 8)
         return replace(needs, stores=needs.stores | {"sources": sources}, traffic=needs.traffic | {"train": trained})
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         model = super().train(context, job, needs, checkpoints)
         return replace(model, cuts=(self._cut,)) if self._settings.order == "both" else model
 
-    def _corpus(self, context: Context, job: Job, needs: Needs) -> GraphWalks:
+    def _corpus(self, context: Context, job: Job, needs: Requirements) -> GraphWalks:
         corpus = super()._corpus(context, job, needs)
         with context.stage("push sources"):
             sources = job.create_store("sources", needs.stores["sources"])

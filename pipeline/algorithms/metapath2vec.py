@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from psembed.learning.skipgram.typed_lane import TypedLane
+from psembed.learning.walks.constrained import TypedWalker
 from psembed.pipeline.algorithms.node2vec import Node2Vec
-from psembed.pipeline.config import Settings
-from psembed.spark_jobs.ingest.metapaths import along_metapaths
+from psembed.pipeline.settings.schema import Settings
+from psembed.spark_jobs.graph.metapaths import along_metapaths
 from psembed.spark_jobs.sources.edges import EdgeTable
-from psembed.spark_jobs.training.typed_lane import TypedLane
-from psembed.spark_jobs.walks.narrowed import TypedWalker
 
 
 class Metapath2Vec(Node2Vec):

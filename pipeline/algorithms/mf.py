@@ -2,21 +2,21 @@
 
 import logging
 
+from psembed.learning.factorisation.recipe import LEARNING_RATE, Recipe, clocks_for
 from psembed.pipeline.algorithms.base import Model
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
-from psembed.pipeline.progress import Reading
+from psembed.pipeline.cli.progress import Reading
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tables import Table
 from psembed.psserver.rows import KEY_CACHE_BYTES
 from psembed.psserver.specs import BLOCK_BYTES
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.factorisation.ratings import build_ratings
-from psembed.spark_jobs.factorisation.recipe import LEARNING_RATE, Recipe, clocks_for
-from psembed.spark_jobs.factorisation.rounds import Factorisation, count_shards
-from psembed.spark_jobs.factorisation.state import embeddings
 from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.training.checkpoints import Checkpoints
+from psembed.spark_jobs.training.factorisation.ratings import build_ratings
+from psembed.spark_jobs.training.factorisation.rounds import Factorisation, count_shards
+from psembed.spark_jobs.training.factorisation.state import embeddings
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +34,20 @@ class MatrixFactorisation:
             rule = self.facts["ratings"]["repeats"]
             log.info("%s ratings repeat a user and an item; each such pair keeps its %s", f"{merged:,}", rule)
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         settings, ratings = self._settings, self._ratings
         workers = min(workers, settings.workers or workers, ratings.users)
         recipe, items = self._recipe(workers), ratings.items.count
         staleness = None if settings.staleness == "unbounded" else settings.staleness
         batches = recipe.clocks * count_shards(ratings, recipe.width, workers)
         rows = min(ratings.training, batches * items)  # in an epoch, at most: an item moves once in a batch
-        return Needs(
+        return Requirements(
             {"items": recipe.item_table(items, workers, staleness, servers, settings.replicas)},
             {"train": (2 * recipe.epochs + 1) * rows * 4 * recipe.width, "export": items * 16 * recipe.width},
             KEY_CACHE_BYTES + workers * BLOCK_BYTES * MESSAGE_COPIES,
         )
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         ratings, spec = self._ratings, needs.stores["items"]
         store, lanes = job.create_store("items", spec), spec.table.workers
         recipe, table = self._recipe(lanes), Table(context.tier, store)

@@ -5,38 +5,40 @@ from collections.abc import Callable
 import numpy as np
 from pyspark.sql import DataFrame
 
+from psembed.learning.skipgram.lane import Lane
+from psembed.learning.skipgram.recipe import IN_FLIGHT_SHARE
 from psembed.pipeline.algorithms.base import Model
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.gates import typical_length
-from psembed.pipeline.plan import Needs
-from psembed.pipeline.progress import Reading
+from psembed.pipeline.cli.progress import Reading
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.refresh.gates import typical_length
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.specs import BLOCK_BYTES, NEGATIVES, default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
-from psembed.spark_jobs import export
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.ingest.numbering import Nodes
+from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.refresh.focus import WARM_RATE, FocusedWalks
 from psembed.spark_jobs.refresh.warm import warm_start
+from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
-from psembed.spark_jobs.training.lane import Lane
-from psembed.spark_jobs.training.recipe import IN_FLIGHT_SHARE
 from psembed.spark_jobs.training.rounds import Training
 from psembed.spark_jobs.training.sequences import Sequences
+from psembed.spark_jobs.vectors import export
 
 LEARNING_RATE = 0.2
 SAMPLED_ROWS = 1024
 MESSAGE_COPIES = 8  # of a batch's products and logits, that a session's thread has in memory at its peak
 
 
-def skipgram_needs(settings: Settings, nodes: int, tokens: int, longest: int, servers: int, workers: int) -> Needs:
+def skipgram_needs(
+    settings: Settings, nodes: int, tokens: int, longest: int, servers: int, workers: int
+) -> Requirements:
     slices = settings.slices or default_slices(settings.dim, servers)
     shape = SlicesSpec(nodes=nodes, dim=settings.dim, seed=settings.seed, ship_seconds=settings.sync_seconds)
     slots = NEGATIVES + 2 * min(settings.window, longest - 1)
     in_flight = min(int(tokens * IN_FLIGHT_SHARE) * slots, workers * BLOCK_BYTES)
-    return Needs(
+    return Requirements(
         {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
         {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
         in_flight * MESSAGE_COPIES * -(-slices // servers),
@@ -46,7 +48,7 @@ def skipgram_needs(settings: Settings, nodes: int, tokens: int, longest: int, se
 def train_skipgram(
     context: Context,
     job: Job,
-    needs: Needs,
+    needs: Requirements,
     checkpoints: Checkpoints,
     nodes: Nodes,
     corpus: Corpus,
@@ -96,11 +98,11 @@ class SkipGram:
         self._settings, self._corpus = settings, Sequences(walks, name, settings.window, settings.seed)
         self.facts, self.fingerprint = self._corpus.facts, self._corpus.nodes.fingerprint
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         corpus = self._corpus
         return skipgram_needs(self._settings, corpus.nodes.count, corpus.tokens, corpus.longest, servers, workers)
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         self._corpus.link = context.link
         return train_skipgram(context, job, needs, checkpoints, self._corpus.nodes, self._corpus)
 

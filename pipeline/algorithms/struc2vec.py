@@ -5,27 +5,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
+from psembed.learning.struc2vec.layers import Layers
+from psembed.learning.struc2vec.sequences import BINS, DegreeSequences
+from psembed.learning.walks.layered import LayeredWalker
 from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.algorithms.skipgram import skipgram_needs, train_skipgram
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.specs import default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.ingest.graph import build_graph
-from psembed.spark_jobs.ingest.lists import SparkSweep, list_table
-from psembed.spark_jobs.ingest.push import seal, spread
-from psembed.spark_jobs.roles.layers import Layers
-from psembed.spark_jobs.roles.sequences import BINS, DegreeSequences
+from psembed.spark_jobs.engine.tasks import run_tasks
+from psembed.spark_jobs.graph.build import build_graph
+from psembed.spark_jobs.graph.lists import SparkSweep, list_table
+from psembed.spark_jobs.graph.push import seal, spread
 from psembed.spark_jobs.sources.edges import EdgeTable
-from psembed.spark_jobs.tasks import run_tasks
+from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.walks.layered import LayeredWalker
 
 LEARNING_RATE = 0.05  # a walk comes back to a few close peers many times, and their steps add up
 
@@ -35,7 +35,7 @@ class Struc2Vec:
 
     def __init__(self, table: EdgeTable, settings: Settings) -> None:
         # With every edge weighing 1, nodes are numbered by degree, which the choice of candidates relies on.
-        unweighted = replace(table, rows=table.rows.withColumn("weight", sql.signum("weight")))
+        unweighted = replace(table, rows=table.rows.withColumn("weight", F.signum("weight")))
         self._settings, self._graph = settings, build_graph(unweighted, False, "max")
         self._layers = Layers(self._graph.nodes.count, settings.layers)
         self._walker = LayeredWalker(settings.walk_length, 1, 1, settings.seed)
@@ -43,7 +43,7 @@ class Struc2Vec:
         self._histograms = [f"degrees{k}" for k in range(math.ceil(settings.layers / 2))]
         self.facts, self.fingerprint = self._graph.facts, self._graph.nodes.fingerprint
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         settings, layers, length = self._settings, self._layers, self._walker.length
         training = skipgram_needs(settings, layers.nodes, self._walks * length, length, servers, workers)
         shape = SlicesSpec(nodes=layers.nodes, dim=BINS, ship_seconds=settings.sync_seconds)
@@ -56,9 +56,9 @@ class Struc2Vec:
             + (layered.graph.entries + peers.graph.entries) * 12 * settings.replicas,
             "walk": self._walks * (length - 1) * self._walker.bytes_per_step,
         }
-        return Needs(stores | training.stores, traffic | training.traffic, training.working_bytes)
+        return Requirements(stores | training.stores, traffic | training.traffic, training.working_bytes)
 
-    def train(self, context: Context, job: Job, needs: Needs, checkpoints: Checkpoints) -> Model:
+    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
         nodes, layers = self._graph.nodes, self._layers
         with context.stage("degrees"):
             histograms = tuple(job.create_store(name, needs.stores[name]) for name in self._histograms)

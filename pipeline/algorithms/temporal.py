@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
+from psembed.learning.walks.constrained import TemporalWalker
 from psembed.pipeline.algorithms.node2vec import Node2Vec
-from psembed.pipeline.config import Settings
-from psembed.pipeline.context import Context
-from psembed.pipeline.plan import Needs
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
-from psembed.spark_jobs.ingest.events import Events, favour_recent
-from psembed.spark_jobs.ingest.push import spread
+from psembed.spark_jobs.graph.events import Events, favour_recent
+from psembed.spark_jobs.graph.push import spread
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.walks.narrowed import TemporalWalker
 
 TOKEN_SHARE = 0.5  # of the tokens that the walks would have if none ended early
 
@@ -27,7 +27,7 @@ class Temporal(Node2Vec):
         rows = self.facts["rows"]
         rows["used"], rows["merged"] = rows["used"] + rows["merged"], 0
 
-    def needs(self, servers: int, workers: int) -> Needs:
+    def needs(self, servers: int, workers: int) -> Requirements:
         needs, shape, replicas = super().needs(servers, workers), self._events.shape, self._settings.replicas
         stores = needs.stores | {"graph": spread(shape, servers, replicas)}
         pushed = (shape.nodes * 21 + shape.entries * 20) * replicas
@@ -37,13 +37,13 @@ class Temporal(Node2Vec):
         self._events.release()
         super().release()
 
-    def _corpus(self, context: Context, job: Job, needs: Needs) -> GraphWalks:
+    def _corpus(self, context: Context, job: Job, needs: Requirements) -> GraphWalks:
         """Most walks run out of later events within a few steps, so more of them are started."""
         corpus = super()._corpus(context, job, needs)
         times = math.ceil(TOKEN_SHARE * corpus.total * self._walker.length / corpus.profile().tokens)
         return replace(corpus, total=corpus.total * times)
 
-    def _push(self, context: Context, job: Job, needs: Needs) -> str:
+    def _push(self, context: Context, job: Job, needs: Requirements) -> str:
         with context.stage("push"):
             store = job.create_store("graph", needs.stores["graph"])
             self._events.push(context.link, store)

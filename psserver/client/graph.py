@@ -1,7 +1,7 @@
 """Loading a graph onto a tier, and asking it for walkers' next steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -160,3 +160,15 @@ class GraphClient:
             return list({index: reply for (index, _), reply in zip(copies, replies, strict=True)}.values())
 
         return self._tier.retrying(self._store, attempt)
+
+
+def push_lists(client: GraphClient, pieces: Iterable[list[np.ndarray]]) -> None:
+    """Push [nodes, neighbours, weights] pieces, sorted by node and neighbour. A list may span pieces.
+
+    In a timed graph a piece also has times, and is sorted by node and time.
+    """
+    last_node, pushed = -1, 0
+    for nodes, *entries in pieces:
+        places = np.arange(len(nodes)) - np.searchsorted(nodes, nodes) + pushed * (nodes == last_node)
+        client.push_entries(nodes, places, *entries)
+        last_node, pushed = nodes[-1], places[-1] + 1

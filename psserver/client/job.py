@@ -5,8 +5,8 @@ import uuid
 from contextlib import suppress
 from typing import Self
 
+from psembed.errors import TierError
 from psembed.psserver.client.tier import COORDINATOR_TIMEOUT, Tier
-from psembed.psserver.errors import TierError
 from psembed.psserver.wire import tier_pb2 as pb
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psembed.errors import InputError, require
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.errors import InputError, require
 from psembed.psserver.rows import DIGEST_BYTES, RecentLists, digest_of
 from psembed.psserver.specs import table_keys
 from psembed.psserver.wire import tables_pb2 as pb

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from psembed.errors import TierError, require
 from psembed.psserver.client.key_range import KeyRange
 from psembed.psserver.client.row_map import RowMap
-from psembed.psserver.errors import TierError, require
 from psembed.psserver.rows import pack_matrix, unpack_matrix
 from psembed.psserver.wire import tables_pb2 as pb
 

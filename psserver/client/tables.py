@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psembed.errors import InputError, require
 from psembed.psserver.access import Access
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.key_range import KeyRange, checked_keys, checked_rows
 from psembed.psserver.client.range_view import Filter
 from psembed.psserver.client.tier import DEFAULT_TIMEOUT, Tier
 from psembed.psserver.client.worker import Worker
-from psembed.psserver.errors import InputError, require
 from psembed.psserver.rows import pack_matrix, unpack_matrix
 from psembed.psserver.wire import tables_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from psembed.errors import PartitionLostError, TierError, TryAgainError
 from psembed.psserver.access import OPEN, Access
-from psembed.psserver.errors import PartitionLostError, TierError, TryAgainError
 from psembed.psserver.transport import Peers, address_of, await_reply
 from psembed.psserver.wire import tier_pb2 as pb
 

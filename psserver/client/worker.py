@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psembed.errors import TierError, require
 from psembed.psserver.client.key_range import KeyRange, checked_keys, checked_rows
 from psembed.psserver.client.range_view import Filter, RangeView
-from psembed.psserver.errors import TierError, require
 
 T = TypeVar("T")
 

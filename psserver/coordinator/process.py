@@ -6,9 +6,9 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
+from psembed.errors import InputError, require
 from psembed.psserver.access import Access
 from psembed.psserver.coordinator.registry import Registry
-from psembed.psserver.errors import InputError, require
 from psembed.psserver.files import replace_text
 from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.wire.tier_pb2 import TierMap

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from psembed.errors import TierError, TryAgainError, require
 from psembed.psserver.coordinator import placement
 from psembed.psserver.coordinator.ring import Ring
-from psembed.psserver.errors import TierError, TryAgainError, require
 from psembed.psserver.specs import bytes_by_server, partition_bytes
 from psembed.psserver.wire import tier_pb2 as pb
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import psutil
 
+from psembed.errors import TryAgainError
 from psembed.psserver.access import Access
-from psembed.psserver.errors import TryAgainError
 from psembed.psserver.machine import MACHINE, peak_memory
 from psembed.psserver.server.partition import Partition
 from psembed.psserver.stores.base import Store

@@ -14,8 +14,8 @@ from itertools import chain, count
 
 import numpy as np
 
+from psembed.errors import PsembedError, TryAgainError
 from psembed.psserver.arrays import blocks, pack, unpack_indexes
-from psembed.psserver.errors import PsembedError, TryAgainError
 from psembed.psserver.stores.base import Store
 from psembed.psserver.transport import Peers, answers_from, await_reply
 from psembed.psserver.wire.replication_pb2 import Block, Sender, Shipment

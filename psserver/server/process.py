@@ -7,13 +7,13 @@ import time
 import uuid
 from collections.abc import Callable
 
+from psembed.errors import TierError
 from psembed.psserver.access import Access
-from psembed.psserver.errors import TierError
 from psembed.psserver.machine import free_memory, release, tune_malloc
 from psembed.psserver.server import services
 from psembed.psserver.server.holdings import Holdings
+from psembed.psserver.server.replicator import Upkeep
 from psembed.psserver.server.tables import table_methods
-from psembed.psserver.server.upkeep import Upkeep
 from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.stores.base import Store
 from psembed.psserver.stores.graph import GraphStore

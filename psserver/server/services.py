@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from psembed.psserver.errors import InputError, TryAgainError, require
+from psembed.errors import InputError, TryAgainError, require
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.partition import Partition
 from psembed.psserver.specs import MAX_SHIPMENT_BYTES

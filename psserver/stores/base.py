@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
+from psembed.errors import InputError, require
 from psembed.psserver.arrays import blocks, pack, unpack, unpack_indexes
-from psembed.psserver.errors import InputError, require
 from psembed.psserver.wire.replication_pb2 import Block
 
 M = TypeVar("M", bound=Message)

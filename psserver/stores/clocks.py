@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from psembed.errors import require
 from psembed.psserver.arrays import unpack, unpack_indexes
-from psembed.psserver.errors import require
 from psembed.psserver.wire import tables_pb2 as pb
 
 MAX_CLOCK = 2**62

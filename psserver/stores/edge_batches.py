@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psembed.errors import require
 from psembed.psserver.arrays import unpack_indexes
-from psembed.psserver.errors import require
 from psembed.psserver.kernels.line import U, V
 from psembed.psserver.specs import EDGE_SLOTS, MAX_MESSAGE_BYTES, MAX_PIECE, NEGATIVES
 from psembed.psserver.wire import slices_pb2 as pb

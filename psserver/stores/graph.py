@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from psembed.errors import TierError, require
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
-from psembed.psserver.errors import TierError, require
-from psembed.psserver.kernels import adjacency, narrowed
+from psembed.psserver.kernels import adjacency, constrained_steps
 from psembed.psserver.specs import BLOCK_ENTRIES, MAX_WALKERS, graph_rows
 from psembed.psserver.stores.base import Store
 from psembed.psserver.wire import graph_pb2 as pb
@@ -81,12 +81,14 @@ class GraphStore(Store):
         if queries.after:
             require(self._spec.timed, "only a timed graph answers queries with `after`")
             times, after = self.arrays["times"], unpack(queries.after, np.float64, "after", len(nodes))
-            found, when = narrowed.sample_later(*graph, times, nodes, after, walkers, *key, request.draw)
+            found, when = constrained_steps.sample_later(*graph, times, nodes, after, walkers, *key, request.draw)
             answers.nodes, answers.times = found.tobytes(), when.tobytes()
         elif queries.types:
             bounds = unpack(request.type_bounds, np.int32, "type_bounds")
             types = unpack_indexes(queries.types, np.uint8, "types", len(bounds) - 1, len(nodes))
-            answers.nodes = narrowed.sample_of_type(*graph, nodes, types, bounds, walkers, *key, request.draw).tobytes()
+            answers.nodes = constrained_steps.sample_of_type(
+                *graph, nodes, types, bounds, walkers, *key, request.draw
+            ).tobytes()
         elif queries.previous:
             require(0 < request.p < np.inf and 0 < request.q < np.inf, "p and q are positive numbers")
             previous = unpack(queries.previous, np.int32, "previous", len(nodes))
@@ -154,7 +156,7 @@ class GraphStore(Store):
     def _require_whole(self) -> None:
         offsets, neighbours = self.arrays["offsets"], self.arrays["neighbours"]
         if self._spec.timed:
-            missing = len(neighbours) - narrowed.count_events(offsets, neighbours, self.arrays["times"])
+            missing = len(neighbours) - constrained_steps.count_events(offsets, neighbours, self.arrays["times"])
         else:
             missing = len(neighbours) - adjacency.count_entries(offsets, neighbours)
         if missing:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psembed.errors import require
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
-from psembed.psserver.errors import require
 from psembed.psserver.kernels import line, product, skipgram
 from psembed.psserver.specs import (
     EDGE_SLOTS,

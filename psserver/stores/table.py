@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 
+from psembed.errors import require
 from psembed.psserver.arrays import unpack_indexes
-from psembed.psserver.errors import require
 from psembed.psserver.rows import RecentLists, digest_of, pack_matrix, unpack_matrix
 from psembed.psserver.specs import BLOCK_BYTES, table_keys
 from psembed.psserver.stores.base import Store, parse_summary

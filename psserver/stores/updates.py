@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 
 import numpy as np
 
-from psembed.psserver.errors import InputError, require
+from psembed.errors import InputError, require
 
 ENTRY_POINTS = "psembed.updates"
 

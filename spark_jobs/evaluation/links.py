@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.psserver.errors import require
-from psembed.spark_jobs.evaluation import non_edges
+from psembed.errors import require
+from psembed.learning.metrics import non_edges
 from psembed.spark_jobs.evaluation.nodes import Embeddings, matrix
 from psembed.spark_jobs.evaluation.split import hashed_ends, ordered
 
@@ -57,21 +57,21 @@ def link_sample(embeddings: Embeddings, training: DataFrame, test: DataFrame, di
 def _pairs(training: DataFrame, test: DataFrame, typed: bool, directed: bool) -> DataFrame:
     """A row for each distinct edge of either table: its ends in order, `src` and `dst` as given, and `trained`."""
     src, dst = hashed_ends(typed)
-    given = sql.struct(src.alias("src"), dst.alias("dst")).alias("given")
+    given = F.struct(src.alias("src"), dst.alias("dst")).alias("given")
     first, second = (
-        rows.select(*ordered(src, dst, directed), given, sql.lit(rows is training).alias("trained"))
+        rows.select(*ordered(src, dst, directed), given, F.lit(rows is training).alias("trained"))
         for rows in (training, test)
     )
     grouped = first.union(second).where("first != second").groupBy("first", "second")
-    tested = sql.bool_or(~sql.col("trained")).alias("tested")
-    merged = grouped.agg(sql.min("given").alias("given"), sql.bool_or("trained").alias("trained"), tested)
+    tested = F.bool_or(~F.col("trained")).alias("tested")
+    merged = grouped.agg(F.min("given").alias("given"), F.bool_or("trained").alias("trained"), tested)
     return merged.select("first", "second", "given.*", "trained", "tested")
 
 
 def _nodes(embeddings: Embeddings, pairs: DataFrame, directed: bool) -> DataFrame:
     """The nodes that have a vector and a training edge: `node`, `type`, `outward` and `inward`."""
-    ends = pairs.where("trained").select(sql.posexplode(sql.array("src", "dst")).alias("end", "node"))
-    outward, inward = (sql.count_if(sql.col("end") == end) if directed else sql.count("*") for end in (0, 1))
+    ends = pairs.where("trained").select(F.posexplode(F.array("src", "dst")).alias("end", "node"))
+    outward, inward = (F.count_if(F.col("end") == end) if directed else F.count("*") for end in (0, 1))
     degrees = ends.groupBy("node").agg(outward.alias("outward"), inward.alias("inward"))
     return embeddings.hashed().select("node", "type").join(degrees, "node")
 
@@ -80,15 +80,15 @@ def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tu
     """The hashes of the sampled edges' ends, and what became of all test edges."""
     edges = pairs.where("tested")
     for end in ("src", "dst"):
-        edges = edges.join(nodes.select(sql.col("node").alias(f"{end}_node")), sql.expr(f"{end} = {end}_node"), "left")
-    usable = sql.expr("not trained and src_node is not null and dst_node is not null")
-    total, trained, left = edges.agg(sql.count("*"), sql.count_if("trained"), sql.count_if(usable)).collect()[0]
+        edges = edges.join(nodes.select(F.col("node").alias(f"{end}_node")), F.expr(f"{end} = {end}_node"), "left")
+    usable = F.expr("not trained and src_node is not null and dst_node is not null")
+    total, trained, left = edges.agg(F.count("*"), F.count_if("trained"), F.count_if(usable)).collect()[0]
     require(
         left >= MIN_EDGES,
         f"{left} of the {total:,} test edges can be used, and {MIN_EDGES} are needed: the run trained on {trained:,}, "
         f"and {total - trained - left:,} have a node that it lacks; `psembed split` holds edges out before training",
     )
-    order = sql.xxhash64(sql.lit(seed), "first", "second", sql.lit("sample"))
+    order = F.xxhash64(F.lit(seed), "first", "second", F.lit("sample"))
     sample = edges.where(usable).orderBy(order).limit(limit).select("src", "dst").toArrow()
     counts = {"test_edges": total, "trained_on": trained, "unknown_node": total - trained - left}
     return np.c_[sample["src"].to_numpy(), sample["dst"].to_numpy()], counts | {"sampled": len(sample)}
@@ -96,15 +96,15 @@ def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tu
 
 def _pool(embeddings: Embeddings, nodes: DataFrame, ends: np.ndarray, seed: int) -> pa.Table:
     """The nodes in `ends`, and a uniform sample of each type, which is marked `drawn`. In the order of `node`."""
-    draw = sql.pmod(sql.xxhash64(sql.lit(seed), "node"), _DRAWS)
-    sizes = nodes.groupBy("type").agg(sql.count("*").alias("size"), sql.min(draw).alias("lowest"))
+    draw = F.pmod(F.xxhash64(F.lit(seed), "node"), _DRAWS)
+    sizes = nodes.groupBy("type").agg(F.count("*").alias("size"), F.min(draw).alias("lowest"))
     quota = embeddings.sample_size / sizes.count()
-    wanted = nodes.sparkSession.createDataFrame(pa.table({"node": np.unique(ends)})).withColumn("end", sql.lit(True))
-    drawn = draw <= sql.greatest("lowest", _DRAWS * quota / sql.col("size"))
-    marked = nodes.join(sql.broadcast(sizes), "type").join(sql.broadcast(wanted), "node", "left")
+    wanted = nodes.sparkSession.createDataFrame(pa.table({"node": np.unique(ends)})).withColumn("end", F.lit(True))
+    drawn = draw <= F.greatest("lowest", _DRAWS * quota / F.col("size"))
+    marked = nodes.join(F.broadcast(sizes), "type").join(F.broadcast(wanted), "node", "left")
     chosen = marked.withColumn("drawn", drawn).where("drawn or end")
     vectors = embeddings.hashed().select("node", *set(embeddings.ends()))
-    return vectors.join(sql.broadcast(chosen), "node").toArrow().sort_by("node")
+    return vectors.join(F.broadcast(chosen), "node").toArrow().sort_by("node")
 
 
 def _are_edges(pairs: DataFrame, tried: np.ndarray, directed: bool) -> np.ndarray:

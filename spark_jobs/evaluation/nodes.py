@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.psserver.errors import require
-from psembed.spark_jobs.ingest.numbering import key_hash, node_key
+from psembed.errors import require
+from psembed.spark_jobs.graph.numbering import key_hash, node_key
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Embeddings:
     def hashed(self) -> DataFrame:
         """With `node`, the hash by which edges name it, and a `type` that is empty in an untyped run."""
         node = key_hash(node_key("id", "type" if self.typed else None), self.typed)
-        return self.table.withColumns({"node": node} | ({} if self.typed else {"type": sql.lit("")}))
+        return self.table.withColumns({"node": node} | ({} if self.typed else {"type": F.lit("")}))
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def matrix(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def labelled_sample(embeddings: Embeddings, labels: DataFrame, name: str, node_type: str | None, seed: int) -> Labelled:
-    vectors = embeddings.table.withColumn("id", sql.col("id").cast("string"))
+    vectors = embeddings.table.withColumn("id", F.col("id").cast("string"))
     require(embeddings.typed or node_type is None, "the nodes of this run have no types; leave out --type")
     key = ["id", "type"] if embeddings.typed and "type" in labels.columns else ["id"]
     if node_type is not None:
-        vectors = vectors.where(sql.col("type") == node_type)
-        labels = labels.where(sql.col("type") == node_type) if "type" in key else labels
+        vectors = vectors.where(F.col("type") == node_type)
+        labels = labels.where(F.col("type") == node_type) if "type" in key else labels
     names = sorted(row.label for row in labels.select("label").distinct().limit(MAX_LABELS + 1).collect())
     require(len(names) <= MAX_LABELS, f"{name} has more labels than the limit of {MAX_LABELS}; keep the commonest")
     require(len(names) > 1, f"{name} has {len(names)} distinct labels{_among(node_type)}, and classification needs two")
@@ -82,12 +82,12 @@ def labelled_sample(embeddings: Embeddings, labels: DataFrame, name: str, node_t
         log.warning("%s: %r and %r count as two labels; if they are one, spell them alike", name, *pair)
 
     columns = embeddings.describing()
-    nodes = labels.groupBy(key).agg(sql.collect_set("label").alias("labels"))
-    joined = nodes.join(vectors.select(*key, sql.concat(*columns).alias("vector")), key, "left").persist()
+    nodes = labels.groupBy(key).agg(F.collect_set("label").alias("labels"))
+    joined = nodes.join(vectors.select(*key, F.concat(*columns).alias("vector")), key, "left").persist()
     try:
-        total, found, rows = joined.agg(sql.count_distinct(*key), sql.count("vector"), sql.count("*")).collect()[0]
+        total, found, rows = joined.agg(F.count_distinct(*key), F.count("vector"), F.count("*")).collect()[0]
         require(total == rows, f"{name}: some ids name nodes of several types; pass --type, or add a column named type")
-        sample = joined.orderBy(sql.xxhash64(sql.lit(seed), *key)).limit(embeddings.sample_size).toArrow()
+        sample = joined.orderBy(F.xxhash64(F.lit(seed), *key)).limit(embeddings.sample_size).toArrow()
     finally:
         joined.unpersist()
     sample = sample.sort_by([(column, "ascending") for column in key])

@@ -1,9 +1,9 @@
 """Dividing an edge table into edges to train on and edges to test with."""
 
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.spark_jobs.ingest.numbering import key_hash, node_key
+from psembed.spark_jobs.graph.numbering import key_hash, node_key
 from psembed.spark_jobs.sources.edges import EdgeTable
 
 _DRAWS = 2**62
@@ -16,7 +16,7 @@ def hashed_ends(typed: bool) -> tuple[Column, Column]:
 
 def ordered(src: Column, dst: Column, directed: bool) -> list[Column]:
     """`first` and `second`, which are the same for all rows that are one edge."""
-    first, second = (src, dst) if directed else (sql.least(src, dst), sql.greatest(src, dst))
+    first, second = (src, dst) if directed else (F.least(src, dst), F.greatest(src, dst))
     return [first.alias("first"), second.alias("second")]
 
 
@@ -26,10 +26,10 @@ def mark_test_rows(table: EdgeTable, share: float, directed: bool, seed: int) ->
     Each pair draws a number, and those below `share` are test edges, except for any node's highest.
     """
     src, dst = hashed_ends(table.typed)
-    draw = sql.pmod(sql.xxhash64(sql.lit(seed), *ordered(src, dst, directed)), _DRAWS)
-    rows, low = table.rows.withColumn("draw", draw), sql.col("draw") < int(share * _DRAWS)
-    ends = rows.where((src != dst) & (sql.col("weight") > 0)).select(sql.explode(sql.array(src, dst)), "draw")
-    kept = ends.groupBy("col").agg(sql.max("draw").alias("draw")).where(low).select("draw").distinct()
-    marked = rows.join(kept.withColumn("kept", sql.lit(True)), "draw", "left")
+    draw = F.pmod(F.xxhash64(F.lit(seed), *ordered(src, dst, directed)), _DRAWS)
+    rows, low = table.rows.withColumn("draw", draw), F.col("draw") < int(share * _DRAWS)
+    ends = rows.where((src != dst) & (F.col("weight") > 0)).select(F.explode(F.array(src, dst)), "draw")
+    kept = ends.groupBy("col").agg(F.max("draw").alias("draw")).where(low).select("draw").distinct()
+    marked = rows.join(kept.withColumn("kept", F.lit(True)), "draw", "left")
     columns = [column for column in table.rows.columns if table.weighted or column != "weight"]
-    return marked.select(*columns, (low & (src != dst) & sql.col("kept").isNull()).alias("test"))
+    return marked.select(*columns, (low & (src != dst) & F.col("kept").isNull()).alias("test"))

@@ -1,10 +1,10 @@
 """Removing nodes from a stored table, by rewriting just the Parquet files that hold them."""
 
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.spark_jobs.parquet import read_parquet, write_parquet
-from psembed.spark_jobs.storage import Place
+from psembed.runs.storage.places import Place
+from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
 
 
 class Erasure:
@@ -12,13 +12,13 @@ class Erasure:
 
     def __init__(self, folder: Place, ids: DataFrame, node_type: str | None) -> None:
         self._folder = folder
-        table = read_parquet(ids.sparkSession, folder).withColumn("file", sql.col("_metadata.file_name"))
-        match = sql.col("id").cast("string") == sql.col("erased")
+        table = read_parquet(ids.sparkSession, folder).withColumn("file", F.col("_metadata.file_name"))
+        match = F.col("id").cast("string") == F.col("erased")
         if node_type is not None:
-            match &= sql.col("type") == node_type
+            match &= F.col("type") == node_type
         self._rest = table.join(ids, match, "anti")
         self.found = ids.join(table, match, "semi")  # of no use once carried out
-        counts = table.join(ids, match, "left").groupBy("file").agg(sql.count("*"), sql.count("erased")).collect()
+        counts = table.join(ids, match, "left").groupBy("file").agg(F.count("*"), F.count("erased")).collect()
         self._files = [name for name, _, hits in counts if hits]
         self.rows, self.hits = (sum(row[column] for row in counts) for column in (1, 2))
 
@@ -27,7 +27,7 @@ class Erasure:
         if not self._files:
             return
         scratch.remove()
-        rest = self._rest.where(sql.col("file").isin(self._files)).repartition("file")
+        rest = self._rest.where(F.col("file").isin(self._files)).repartition("file")
         write_parquet(rest, scratch, one_file_for="file")
         for name in self._files:
             folder = scratch / f"file={name}"

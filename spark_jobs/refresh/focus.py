@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pyspark import TaskContext
 
+from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.skipgram.profile import Profile
+from psembed.learning.skipgram.recipe import cut_into_pieces
+from psembed.learning.walks.walker import Walks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
+from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
 from psembed.spark_jobs.refresh.warm import Changes
-from psembed.spark_jobs.tasks import Batches, run_on_partitions
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
-from psembed.spark_jobs.training.profile import Profile
-from psembed.spark_jobs.training.recipe import cut_into_pieces
-from psembed.spark_jobs.walks.walker import Walks
 
 # Shares of a cold run's tokens. The nodes' mean need adds to the first.
 LEAST_WALKS, MOST_TRIPLES = 0.11, 0.08

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.spark_jobs.ingest.numbering import key_hash, node_key
+from psembed.spark_jobs.graph.numbering import key_hash, node_key
 from psembed.spark_jobs.sources.edges import EdgeTable
 
 WANTED_EDGES, MOST_EDGES = 400, 20_000
@@ -40,23 +40,23 @@ def hold_out(table: EdgeTable, asked: float) -> tuple[EdgeTable, HeldOut]:
         f"{end}_hash": key_hash(node_key(end, f"{end}_type" if table.typed else None), table.typed)
         for end in ("src", "dst")
     }
-    src, dst = map(sql.col, hashes)
-    rows, real = table.rows.withColumns(hashes), (src != dst) & (sql.col("weight") > 0)
-    distinct = rows.agg(sql.approx_count_distinct(_pair(src, dst))).collect()[0][0]  # a log has many rows a pair
+    src, dst = map(F.col, hashes)
+    rows, real = table.rows.withColumns(hashes), (src != dst) & (F.col("weight") > 0)
+    distinct = rows.agg(F.approx_count_distinct(_pair(src, dst))).collect()[0][0]  # a log has many rows a pair
     share, columns = share_for(max(1, distinct), asked), table.rows.columns
     drawn = real & (_pair(src, dst).bitwiseAND(2**40 - 1) < int(share * 2**40))
-    kind = sql.xxhash64("src_type", "dst_type") if table.typed else sql.lit(0).cast("long")
+    kind = F.xxhash64("src_type", "dst_type") if table.typed else F.lit(0).cast("long")
     found = _matrix(rows.where(drawn).groupBy(src, dst, _pair(src, dst), kind).count())
     if not len(found):
         return table, HeldOut(share, found[:, :2], found[:, :2])
-    ends = rows.where(real & ~drawn).select(sql.explode(sql.array(src, dst)).alias("node"))
+    ends = rows.where(real & ~drawn).select(F.explode(F.array(src, dst)).alias("node"))
     anchored = _matrix(ends.join(_listed(rows, node=np.unique(found[:, :2])), "node", "semi").distinct())
     found = found[np.isin(found[:, :2], anchored).all(axis=1)]
     if not len(found):
         return table, HeldOut(share, found[:, :2], found[:, :2])
     pairs, first = np.unique(found[:, 2], return_index=True)
     edges, count = found[first, :2], int(found[:, 4].sum())
-    kept = rows.join(_listed(rows, pair=pairs), real & (_pair(src, dst) == sql.col("pair")), "anti").select(columns)
+    kept = rows.join(_listed(rows, pair=pairs), real & (_pair(src, dst) == F.col("pair")), "anti").select(columns)
     rest = replace(table, rows=kept, rows_kept=table.rows_kept - count, dropped=table.dropped | {"held_out": count})
     return rest, HeldOut(share, edges, _non_edges(rows, edges, found[first, 3]))
 
@@ -72,18 +72,18 @@ def _non_edges(rows: DataFrame, edges: np.ndarray, kinds: np.ndarray) -> np.ndar
     random = np.random.default_rng(0)
     drawn = np.concatenate([shuffled_destinations(edges, kinds, random) for _ in range(NON_EDGES_EACH)])
     listed = _listed(rows, a=drawn[:, 0], b=drawn[:, 1], position=np.arange(len(drawn)))
-    same = _pair(sql.col("src_hash"), sql.col("dst_hash")) == _pair(sql.col("a"), sql.col("b"))
+    same = _pair(F.col("src_hash"), F.col("dst_hash")) == _pair(F.col("a"), F.col("b"))
     absent = drawn[:, 0] != drawn[:, 1]
     absent[_matrix(rows.join(listed, same).select("position").distinct())[:, 0]] = False
     return drawn[absent]
 
 
 def _pair(one: Column, other: Column) -> Column:
-    return sql.xxhash64(sql.least(one, other), sql.greatest(one, other))
+    return F.xxhash64(F.least(one, other), F.greatest(one, other))
 
 
 def _listed(beside: DataFrame, **columns: np.ndarray) -> DataFrame:
-    return sql.broadcast(beside.sparkSession.createDataFrame(pa.table(columns)))
+    return F.broadcast(beside.sparkSession.createDataFrame(pa.table(columns)))
 
 
 def _matrix(frame: DataFrame) -> np.ndarray:

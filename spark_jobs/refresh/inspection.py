@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.spark_jobs.ingest.numbering import key_hash, node_key
-from psembed.spark_jobs.tasks import Batches, run_on_partitions
-from psembed.spark_jobs.vector_columns import float_matrix
+from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
+from psembed.spark_jobs.graph.numbering import key_hash, node_key
+from psembed.spark_jobs.vectors.columns import float_matrix
 
 SAMPLE_NODES, SAMPLE_FLOATS = 20_000, 4_000_000
 NO_NODES = np.zeros(0, np.int64)
@@ -50,8 +50,8 @@ def inspect(table: DataFrame, columns: Sequence[str], share: float, wanted: np.n
     typed = "type" in table.columns
     keyed = table.select(
         key_hash(node_key("id", "type" if typed else None), typed).alias("hash"),
-        sql.col("id").cast("string"),
-        (sql.col("type") if typed else sql.lit(None).cast("string")).alias("type"),
+        F.col("id").cast("string"),
+        (F.col("type") if typed else F.lit(None).cast("string")).alias("type"),
         *columns,
     )
 

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from psembed.spark_jobs.tasks import Batches
-from psembed.spark_jobs.vector_columns import binary_column, binary_matrix, float_matrix, vector_column
+from psembed.spark_jobs.engine.tasks import Batches
+from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, float_matrix, vector_column
 
 
 def best_rotation(own: np.ndarray, target: np.ndarray, cuts: Sequence[int] = ()) -> np.ndarray:

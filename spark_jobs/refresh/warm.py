@@ -6,20 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.product import neighbour_means
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.specs import FIRST_HISTORY
-from psembed.spark_jobs.export import STATE_COLUMNS, STATE_FIELDS, push_rows, state_columns
-from psembed.spark_jobs.ingest.numbering import Nodes
-from psembed.spark_jobs.parquet import read_parquet, write_parquet
+from psembed.runs.storage.places import Place
+from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.refresh.retention import text_key
-from psembed.spark_jobs.storage import Place
-from psembed.spark_jobs.tasks import Batches, TierLink, run_on_partitions
-from psembed.spark_jobs.vector_columns import binary_matrix
+from psembed.spark_jobs.vectors.columns import binary_matrix
+from psembed.spark_jobs.vectors.export import STATE_COLUMNS, STATE_FIELDS, push_rows, state_columns
 
 # Each refresh forgets this share of a history, so that steps settle at a size and do not shrink night after night.
 FORGOTTEN = 0.2
@@ -71,8 +71,8 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
     """Load the slices in `store`. None if the two graphs have no node in common, and nothing was loaded."""
     facts = "index", "fingerprint", "degree"
     own, state = nodes.table.select(*nodes.key_columns, *facts), previous.state
-    near = sql.col("near") if "near" in state.columns else sql.lit(None).cast("binary")
-    old = state.select(text_key(state), *STATE_COLUMNS, near.alias("near"), sql.col("fingerprint").alias("then"))
+    near = F.col("near") if "near" in state.columns else F.lit(None).cast("binary")
+    old = state.select(text_key(state), *STATE_COLUMNS, near.alias("near"), F.col("fingerprint").alias("then"))
     both = own.select(text_key(own), *facts).join(old, "text_key", "left").drop("text_key").persist()
     try:
         if not push_rows(both.where("u is not null").select("index", *STATE_COLUMNS), link, store, forgetting):
@@ -85,7 +85,7 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
         both.unpersist()
     rows = read_parquet(own.sparkSession, folder)
     count = push_rows(rows, link, store)
-    need = sql.col("change") ** 2 * sql.col("degree") * (nodes.count / nodes.total("entries"))
+    need = F.col("change") ** 2 * F.col("degree") * (nodes.count / nodes.total("entries"))
     table = rows.select("index", need.cast("float").alias("need"))
     total = sum(run_on_partitions(table, lambda batches: sum(batch[1].to_numpy().sum() for batch in batches)))
     return Changes(
@@ -94,7 +94,7 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
 
 
 def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str) -> DataFrame:
-    assumed = sql.when(sql.col("u").isNull(), 1).when(sql.col("then") != sql.col("fingerprint"), UNMEASURED_CHANGE)
+    assumed = F.when(F.col("u").isNull(), 1).when(F.col("then") != F.col("fingerprint"), UNMEASURED_CHANGE)
 
     def find(batches: Batches) -> Batches:
         with link.connect() as tier:

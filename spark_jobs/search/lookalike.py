@@ -11,9 +11,9 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import require
-from psembed.spark_jobs.run_vectors import RunVectors
-from psembed.spark_jobs.tasks import Batches, run_on_partitions
+from psembed.errors import require
+from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
+from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
 log = logging.getLogger(__name__)
 

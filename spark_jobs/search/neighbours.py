@@ -8,9 +8,9 @@ from pyspark import AccumulatorParam
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from psembed.spark_jobs.run_vectors import RunVectors, node_key
-from psembed.spark_jobs.search.shard import COLUMNS, Search
-from psembed.spark_jobs.tasks import Batches, slots
+from psembed.learning.search.shard import COLUMNS, Search
+from psembed.spark_jobs.engine.tasks import Batches, slots
+from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_key
 
 SHARD_BYTES = 512 << 20
 ROW_BYTES = 64  # beside a candidate's vector

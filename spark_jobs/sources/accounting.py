@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, Observation
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.lines import ENCODING_ADVICE
 from psembed.spark_jobs.sources.values import MAX_ID_BYTES, MAX_WEIGHT, MIN_WEIGHT
 

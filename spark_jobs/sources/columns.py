@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.layout import is_value
 from psembed.spark_jobs.sources.settings import SourceSettings

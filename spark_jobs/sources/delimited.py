@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 from psembed.spark_jobs.sources.formats import extension
 from psembed.spark_jobs.sources.layout import DELIMITERS, PLAIN_COMMENT, SPACED_FIELD, SPACES, Layout, detect_layout

@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, NOT_ROWS, count_verdicts, measure, refusal
 from psembed.spark_jobs.sources.columns import Roles, choose_roles, column_list
@@ -54,8 +54,13 @@ class EdgeTable:
             self.cached.pop().unpersist()
 
 
-def read_edges(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings: SourceSettings) -> EdgeTable:
-    """Read paths, a DataFrame, or the table or query in `settings`. Raises InputError for what cannot be read."""
+def read_edges(
+    spark: SparkSession, inputs: Sequence[str] | DataFrame, settings: SourceSettings, ends_differ: bool = False
+) -> EdgeTable:
+    """Read paths, a DataFrame, or the table or query in `settings`. Raises InputError for what cannot be read.
+
+    With `ends_differ`, the caller keeps a source apart from a destination that has the same id, even without types.
+    """
     period, types = Period.of(settings), given_types(settings)
     tables = open_inputs(spark, inputs, settings)
     roles = [choose_roles(table, settings) for table in tables]
@@ -90,7 +95,7 @@ def read_edges(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings:
             _account(edges, judged, tables, roles, settings, period)
             if settings.sequences:
                 _link(edges)
-            elif not (edges.typed or settings.ends_differ):
+            elif not (edges.typed or ends_differ):
                 for ends in {(role.src.name, role.dst.name) for role in roles}:
                     if names.are_different_kinds(*ends):
                         refuse_shared_ids(name, edges.rows, *ends)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, IllegalArgumentException, PySparkException
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 
 # SQLSTATE classes 22 and 42 are faults of the data and of the query.
 _CAUSED_BY_INPUT = re.compile(

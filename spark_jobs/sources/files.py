@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pyspark.sql import DataFrameReader, SparkSession
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.failures import explained
 
 HEAD_BYTES = 1 << 16

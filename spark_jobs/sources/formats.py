@@ -2,7 +2,7 @@
 
 import re
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.settings import Format
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|zst|zstd|lz4|snappy|deflate)$")

@@ -6,7 +6,7 @@ from functools import reduce
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError, require
+from psembed.errors import InputError, require
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import NOT_ROWS, measure
 from psembed.spark_jobs.sources.columns import by_name, column_list

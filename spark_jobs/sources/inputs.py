@@ -6,7 +6,7 @@ from itertools import chain
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.adjacency import read_adjacency
 from psembed.spark_jobs.sources.delimited import read_delimited
 from psembed.spark_jobs.sources.failures import explained

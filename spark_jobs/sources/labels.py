@@ -6,7 +6,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType
 
-from psembed.psserver.errors import InputError, require
+from psembed.errors import InputError, require
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import BAD, count_verdicts, refusal, with_example
 from psembed.spark_jobs.sources.columns import by_name, column_list

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.formats import extension
 from psembed.spark_jobs.sources.settings import SourceSettings

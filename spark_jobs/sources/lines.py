@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 
 ENCODING_ADVICE = "save the text as UTF-8, or pass --encoding, such as ISO-8859-1 or UTF-16"

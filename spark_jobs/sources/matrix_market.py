@@ -5,7 +5,7 @@ import re
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.delimited import split_lines
 from psembed.spark_jobs.sources.layout import SPACES
 from psembed.spark_jobs.sources.table import Field, Table

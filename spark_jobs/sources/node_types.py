@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.columns import by_name, column_list
 from psembed.spark_jobs.sources.failures import explained

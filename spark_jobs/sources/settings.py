@@ -45,11 +45,6 @@ class SourceSettings(BaseModel):
         "refuse", description="Whether rows that cannot be read stop the run, or are dropped and counted."
     )
 
-    @property
-    def ends_differ(self) -> bool:
-        """Whether the algorithm keeps a source apart from a destination with the same id, even without types."""
-        return False
-
     @field_validator("src", "dst", "weight", "time", "since", "until", "half_life", mode="before")
     @classmethod
     def _as_text(cls, value: object) -> object:

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.accounting import measure
 from psembed.spark_jobs.sources.columns import column_list
 from psembed.spark_jobs.sources.failures import explained

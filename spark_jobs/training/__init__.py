@@ -1,1 +1,1 @@
-"""Skip-gram on the tier's column slices."""
+"""The driver's side of training: rounds of Spark tasks, with checkpoints between them."""

@@ -7,13 +7,13 @@ from typing import Protocol
 import numpy as np
 from pyspark.sql import SparkSession
 
+from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.skipgram.profile import Profile
+from psembed.learning.skipgram.recipe import cut_into_pieces, piece_counts
+from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
-from psembed.spark_jobs.tasks import TierLink, run_tasks
-from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
-from psembed.spark_jobs.training.profile import Profile
-from psembed.spark_jobs.training.recipe import cut_into_pieces, piece_counts
-from psembed.spark_jobs.walks.walker import Walker
+from psembed.spark_jobs.engine.tasks import TierLink, run_tasks
 
 SAMPLE_SHARE, SMALLEST_SAMPLE = 0.05, 4096
 

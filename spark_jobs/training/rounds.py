@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from psembed.learning.skipgram.lane import Lane
+from psembed.learning.skipgram.loss import empty_curve, mean_losses
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.client.slices import SlicesClient
-from psembed.spark_jobs import export
-from psembed.spark_jobs.checkpoints import Checkpoints
-from psembed.spark_jobs.tasks import TierLink
+from psembed.spark_jobs.engine.tasks import TierLink
+from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.corpus import Corpus
-from psembed.spark_jobs.training.lane import Lane
-from psembed.spark_jobs.training.loss import empty_curve, mean_losses
-from psembed.spark_jobs.training.recipe import Recipe
+from psembed.spark_jobs.vectors import export
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from pyspark.sql import functions as F
 
-from psembed.psserver.errors import InputError
-from psembed.spark_jobs.ingest.numbering import node_key, number_nodes
-from psembed.spark_jobs.tasks import Batches, TierLink, run_on_partitions
-from psembed.spark_jobs.training.lane import Lane, LaneResult, Pieces
-from psembed.spark_jobs.training.profile import MAX_HUBS, Profile, bucket_bounds
-from psembed.spark_jobs.training.recipe import piece_length
+from psembed.errors import InputError
+from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
+from psembed.learning.skipgram.recipe import piece_length
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.graph.numbering import node_key, number_nodes
 
 
 class Sequences:
@@ -23,41 +23,41 @@ class Sequences:
     link: TierLink
 
     def __init__(self, walks: DataFrame, name: str, window: int, seed: int) -> None:
-        typed, size = "types" in walks.columns, sql.size("walk").cast("long")
+        typed, size = "types" in walks.columns, F.size("walk").cast("long")
         self._seed = seed
         self._dealt: dict[int, DataFrame] = {}
-        self._walks = walks.withColumn("sequence", sql.monotonically_increasing_id()).persist()
-        pieces = sql.ceil(size / piece_length(window))
+        self._walks = walks.withColumn("sequence", F.monotonically_increasing_id()).persist()
+        pieces = F.ceil(size / piece_length(window))
         totals = self._walks.agg(
-            sql.count("*").alias("read"),
-            sql.count_if(size > 1).alias("used"),
-            sql.sum(sql.when(size > 1, size)).alias("tokens"),
-            sql.sum(sql.when(size > 1, pieces)).alias("pieces"),
-            sql.max(size).alias("longest"),
+            F.count("*").alias("read"),
+            F.count_if(size > 1).alias("used"),
+            F.sum(F.when(size > 1, size)).alias("tokens"),
+            F.sum(F.when(size > 1, pieces)).alias("pieces"),
+            F.max(size).alias("longest"),
         ).collect()[0]
         if not totals.used:
             self._walks.unpersist()
             raise InputError(f"{name}: none of its {totals.read:,} sequences has two ids or more")
         self.tokens, self._pieces, self.longest = totals.tokens, totals.pieces, totals.longest
-        zipped = sql.arrays_zip(sql.col("walk").alias("id"), *([sql.col("types").alias("type")] if typed else []))
+        zipped = F.arrays_zip(F.col("walk").alias("id"), *([F.col("types").alias("type")] if typed else []))
         self._tokens = self._walks.select(
-            sql.xxhash64("walk").alias("content"),
+            F.xxhash64("walk").alias("content"),
             "sequence",
             size.alias("size"),
             pieces.alias("pieces"),
-            sql.posexplode(zipped).alias("step", "node"),
+            F.posexplode(zipped).alias("step", "node"),
         ).select(
             "content",
             "sequence",
             "step",
             "size",
-            sql.floor(sql.col("step") * sql.col("pieces") / sql.col("size")).alias("piece"),
+            F.floor(F.col("step") * F.col("pieces") / F.col("size")).alias("piece"),
             node_key("node.id", "node.type" if typed else None).alias("key"),
         )
-        trains = sql.col("size") > 1
+        trains = F.col("size") > 1
         per_node = self._tokens.groupBy("key").agg(
-            sql.sum(sql.when(trains, 1)).alias("visits"),
-            sql.bit_xor(sql.xxhash64("content", "step")).alias("fingerprint"),
+            F.sum(F.when(trains, 1)).alias("visits"),
+            F.bit_xor(F.xxhash64("content", "step")).alias("fingerprint"),
         )
         self.nodes = number_nodes(per_node, typed, self.tokens // 10, {})
         dropped = {"too_short": totals.read - totals.used} if totals.used < totals.read else {}
@@ -80,7 +80,7 @@ class Sequences:
             return visits
 
         shares = np.sum(run_on_partitions(nodes, count), axis=0) / self.tokens
-        hubs = nodes.orderBy(sql.desc("visits"), "index").limit(MAX_HUBS).toArrow()
+        hubs = nodes.orderBy(F.desc("visits"), "index").limit(MAX_HUBS).toArrow()
         return Profile(self.tokens, self.longest, bounds, shares, hubs[0].to_numpy(), hubs[1].to_numpy() / self.tokens)
 
     def positions(self, lane: Lane) -> int:
@@ -112,12 +112,12 @@ class Sequences:
         """The pieces as indexes, shuffled, with one partition for each lane of each round."""
         if partitions not in self._dealt:
             self._dealt[partitions] = (
-                self._tokens.where(sql.col("size") > 1)
+                self._tokens.where(F.col("size") > 1)
                 .join(self.nodes.table.select("key", "index"), "key")
-                .withColumn("order", sql.xxhash64(sql.lit(self._seed), "sequence", "piece"))
+                .withColumn("order", F.xxhash64(F.lit(self._seed), "sequence", "piece"))
                 .repartition(partitions, "order")
                 .groupBy("order", "sequence", "piece")
-                .agg(sql.sort_array(sql.collect_list(sql.struct("step", "index")))["index"].alias("tokens"))
+                .agg(F.sort_array(F.collect_list(F.struct("step", "index")))["index"].alias("tokens"))
                 .sortWithinPartitions("order")
                 .select("tokens")
                 .persist()

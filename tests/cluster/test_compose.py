@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.cluster.images import IMAGE, build_image, call, obstacle, succeeds
-from tests.pipeline.outputs import ROOT, latest, micro_f1, report, write_edges
+from tests.outputs import ROOT, latest, micro_f1, report, write_edges
 from tests.processes import eventually
 
 pytestmark = pytest.mark.timeout(1500)

@@ -14,8 +14,8 @@ import yaml
 
 import psembed
 from psembed.pipeline.cli import main
-from psembed.pipeline.config import Settings
-from tests.pipeline.outputs import ROOT
+from psembed.pipeline.settings.schema import Settings
+from tests.outputs import ROOT
 from tests.processes import eventually
 
 DEPLOY = ROOT / "deploy"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.images import call
 from tests.graphs import communities
-from tests.pipeline.outputs import COMMAND, ROOT, communities_found, write_edges
+from tests.outputs import COMMAND, ROOT, communities_found, write_edges
 
 
 def submit(folder, *options, flags=(), **environment):

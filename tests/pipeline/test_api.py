@@ -3,7 +3,7 @@ import pytest
 
 import psembed
 from tests.graphs import agreement, communities
-from tests.pipeline.outputs import vectors
+from tests.outputs import vectors
 
 
 def test_a_dataframe_of_edges_gives_vectors_that_outlive_the_servers(spark):

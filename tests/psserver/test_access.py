@@ -17,11 +17,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import psembed
+from psembed.errors import InputError
 from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.session import Session
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.errors import InputError
 from psembed.psserver.kernels.jit import kernel
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.serving import Endpoint, Service

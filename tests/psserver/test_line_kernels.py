@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from psembed.errors import InputError
 from psembed.psserver.arrays import pack
 from psembed.psserver.client.session import Session
-from psembed.psserver.errors import InputError
 from psembed.psserver.specs import EDGE_SLOTS, NEGATIVES, STEPS_PER_LOGIT
 from psembed.psserver.wire import slices_pb2 as pb
 from tests.graphs import new_slices

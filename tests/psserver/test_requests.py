@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
+from psembed.errors import InputError, TierError, TryAgainError
+from psembed.learning.walks.walker import Walker
 from psembed.psserver.arrays import pack
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.session import Session
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.errors import InputError, TierError, TryAgainError
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
 from psembed.psserver.transport import METHODS, address_of
 from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tier_pb2
-from psembed.spark_jobs.walks.walker import Walker
 from tests.graphs import both_ways, communities, load_graph, new_slices
 
 NUMBERS = [0, 1, -1, 2, 7, 33, 129, 65536, 2**31 - 1, -(2**31), 2**62, -(2**63), 2**63 - 1]

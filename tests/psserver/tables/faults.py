@@ -12,8 +12,8 @@ from contextlib import suppress
 import numpy as np
 
 from psembed import Tables
+from psembed.errors import TryAgainError
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.errors import TryAgainError
 from psembed.psserver.launcher import LocalTier
 from tests.processes import eventually
 

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import psutil
 
-from psembed.psserver.errors import InputError, TryAgainError
+from psembed.errors import InputError, TryAgainError
 from psembed.psserver.specs import partition_bytes
 from psembed.psserver.stores.table import TableStore
 from psembed.psserver.wire import tables_pb2 as pb

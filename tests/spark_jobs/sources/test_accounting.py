@@ -1,6 +1,6 @@
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.sources.settings import SourceSettings
 

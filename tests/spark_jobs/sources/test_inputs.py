@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import orc, parquet
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 
 BIG = [(-1, 2**63 - 1, 0.5), (2**53 + 1, 2**53, 2.0)]
 JAN_2 = 1704153600.0

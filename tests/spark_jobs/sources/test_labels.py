@@ -2,7 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.labels import read_labels
 
 PAIRS = [("007", "a b"), ("007", "c"), ("7", "NA")]

@@ -1,6 +1,6 @@
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.formats import detect_format
 from psembed.spark_jobs.sources.layout import detect_layout
 from psembed.spark_jobs.sources.settings import SourceSettings

@@ -1,6 +1,6 @@
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 
 
 def test_two_id_spaces_are_never_merged_silently(read, write):

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 
 
 def test_consecutive_events_become_edges_whatever_the_row_order(read, write):

@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from psembed.psserver.errors import InputError
+from psembed.errors import InputError
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.times import Period
 

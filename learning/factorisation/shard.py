@@ -1,0 +1,86 @@
+"""Some users with all their ratings and their factors, and how a worker trains them against the table of items."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from psembed.learning.factorisation.recipe import FIRST_HISTORY, FIRST_LENGTH, Recipe
+from psembed.learning.skipgram.loss import diverged
+from psembed.psserver.client.tables import Table
+from psembed.psserver.client.worker import Worker
+from psembed.psserver.kernels.factors import descend
+
+_LARGEST_GRADIENT = 1e15  # its square still fits a float32
+_PRIOR_PROBES = 2  # as if so many more probes had shown pure noise, which steadies a shard that has few
+
+
+class Batch(NamedTuple):
+    """The ratings of one clock. It is the same in every epoch, so the servers know its keys by their hash."""
+
+    keys: np.ndarray  # the items' indexes, rising
+    counts: np.ndarray  # each key's training ratings, in all shards
+    user_of: np.ndarray  # for each rating, the user's row in the shard
+    item_of: np.ndarray  # and the item's place in `keys`
+    ratings: np.ndarray
+
+    def squared_error(self, users: np.ndarray, items: np.ndarray, first: int | None = None) -> float:
+        """Summed over the ratings, or over the `first` of them."""
+        p, q = users[self.user_of[:first]], items[self.item_of[:first]]
+        errors = p[:, 0] + q[:, 0] + np.einsum("nk,nk->n", p[:, 1:], q[:, 1:]) - self.ratings[:first]
+        return float(np.square(errors, dtype=np.float64).sum())
+
+
+@dataclass
+class Shard:
+    names: pa.Table  # a row a user, carried along for the export
+    counts: np.ndarray  # each user's training ratings
+    users: np.ndarray
+    history: np.ndarray
+    training: list[Batch]  # one a clock
+    held_out: list[Batch]
+    noise: float = 1.0  # the error on unseen ratings, as last measured
+
+    @classmethod
+    def deal(cls, names: pa.Table, user_of: np.ndarray, ratings: pa.StructArray, recipe: Recipe) -> Self:
+        """An untrained shard. `ratings` has `item`, `rating`, `held`, and the item's `count` of training ratings."""
+        item, rating, held, count = (
+            ratings.field(name).to_numpy(zero_copy_only=False) for name in ("item", "rating", "held", "count")
+        )
+        rng = np.random.default_rng([recipe.seed, len(names), len(ratings)])
+
+        def batches(chosen: np.ndarray) -> list[Batch]:
+            made = []
+            for part in np.array_split(rng.permutation(np.flatnonzero(chosen)), recipe.clocks):
+                keys, first, item_of = np.unique(item[part], return_index=True, return_inverse=True)
+                rows = user_of[part].astype(np.int32), item_of.astype(np.int32)
+                made.append(Batch(keys, count[part[first]], *rows, rating[part].astype(np.float32)))
+            return made
+
+        counts = np.bincount(user_of[~held], minlength=len(names))
+        users = rng.standard_normal((len(names), recipe.width), np.float32) * (FIRST_LENGTH / math.sqrt(recipe.width))
+        users[:, 0] = users[counts == 0] = 0
+        return cls(names, counts, users, np.full_like(users, FIRST_HISTORY), batches(~held), batches(held))
+
+    def train(self, worker: Worker, recipe: Recipe, epoch: int) -> None:
+        """One epoch, which is `recipe.clocks` of the worker's clocks."""
+        user_decay, rate = recipe.decay(self.counts, self.noise), np.float32(recipe.rate)
+        squares, probed = 0.0, 0
+        for number in np.random.default_rng([recipe.seed, epoch]).permutation(recipe.clocks):
+            batch = self.training[number]
+            items, probes = worker.pull(batch.keys).result(), recipe.probes(epoch, len(batch.ratings))
+            squares, probed = squares + batch.squared_error(self.users, items, probes), probed + probes
+            rest = batch.user_of[probes:], batch.item_of[probes:], batch.ratings[probes:]
+            item_decay = recipe.decay(batch.counts, self.noise)
+            gradient = descend(self.users, self.history, items, *rest, user_decay, item_decay, rate)
+            if not (np.abs(gradient) < _LARGEST_GRADIENT).all():
+                raise diverged("the factors grow without bound")
+            worker.push(batch.keys, gradient)
+            worker.tick()
+        if probed:
+            self.noise = min(1.0, math.sqrt((squares + _PRIOR_PROBES) / (probed + _PRIOR_PROBES)))
+
+    def squared_error(self, table: Table, batches: list[Batch]) -> float:
+        return sum(batch.squared_error(self.users, table.read(batch.keys)) for batch in batches)

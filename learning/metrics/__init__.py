@@ -1,0 +1,1 @@
+"""Scores of vectors at classifying nodes and at predicting links."""

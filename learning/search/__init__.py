@@ -1,0 +1,1 @@
+"""The highest dot products among vectors that fit one process."""

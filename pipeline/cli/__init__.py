@@ -1,0 +1,37 @@
+"""The `psembed` command."""
+
+from importlib import import_module
+
+import click
+
+from psembed.pipeline.cli import console
+
+# The commands that each module of this package defines.
+COMMANDS = {
+    "embedding": ["run", "refresh", "plan", "walk", "train"],
+    "vectors": ["similar", "export"],
+    "search": ["lookalike", "recommend"],
+    "evaluation": ["evaluate", "split"],
+    "classifiers": ["fit", "predict"],
+    "runs": ["runs", "rollback", "prune", "erase"],
+    "tier": ["coordinator", "server", "status"],
+}
+_MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names}
+
+
+class _LazyGroup(click.Group):
+    """Imports only the module of the command that is called, so that `similar` or `server` never loads Spark."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = _MODULE_OF.get(cmd_name)
+        return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="psembed")
+def main() -> None:
+    """Turn edge tables into node embeddings."""
+    console.start_logging()

@@ -1,0 +1,46 @@
+"""The commands that fit a model on a published run's vectors, and apply one."""
+
+import click
+
+from psembed.pipeline.cli.flags import command, with_settings
+from psembed.pipeline.cli.search import result_option
+from psembed.pipeline.cli.spark import spark_for
+from psembed.pipeline.settings.classifiers import ExampleSettings, FitSettings, LearningSettings
+from psembed.pipeline.settings.schema import JobSettings
+
+
+@command
+@click.argument("out")
+@click.argument("examples", nargs=-1)
+@click.option("--to", metavar="FILE", help="New file to save the model in (default: only score it).")
+@with_settings(LearningSettings, ExampleSettings, JobSettings, schema=FitSettings)
+def fit(out: str, examples: tuple[str, ...], to: str | None, settings: FitSettings) -> None:
+    """Fit a classifier to EXAMPLES and the vectors in OUT, and score it with and without them."""
+    from psembed.pipeline.cli.printing import open_vectors
+    from psembed.pipeline.tasks.fitting import fit_and_save
+    from psembed.spark_jobs.classifiers.catalogue import learner_for
+
+    learner = learner_for(settings.model, fitting=True)
+    vectors = open_vectors(spark_for(settings.workers), out, settings.run_id)
+    if scores := fit_and_save(vectors, examples, settings, learner, to).report["held_out"]:
+        click.echo(f"{'held out':16}{'AUC':>8}{'log loss':>10}")
+        for name, score in scores.items():
+            click.echo(f"{name.replace('_', ' '):16}{score['auc']:8.4f}{score['log_loss']:10.4f}")
+
+
+@command
+@click.argument("out")
+@click.argument("examples", nargs=-1)
+@click.option("--model", "file", required=True, metavar="FILE", help="The model that `fit` saved.")
+@result_option
+@with_settings(ExampleSettings, schema=ExampleSettings)
+def predict(out: str, examples: tuple[str, ...], file: str, to: str | None, settings: ExampleSettings) -> None:
+    """Add `probability` to each row of EXAMPLES, by a saved model and the vectors in OUT."""
+    from psembed.learning.classifiers.saved import SavedModel
+    from psembed.pipeline.cli.printing import Destination, open_vectors
+    from psembed.pipeline.tasks.predicting import predict_rows
+    from psembed.spark_jobs.engine.hadoop import locate
+
+    spark = spark_for(settings.workers)
+    model, vectors = SavedModel.load(locate(spark, file)), open_vectors(spark, out, settings.run_id)
+    predict_rows(model, vectors, examples, settings, Destination(spark, to))

@@ -1,0 +1,62 @@
+"""How the command speaks: log lines on standard error, and one message and an exit code for a failure."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from psembed.errors import PsembedError
+
+INTERRUPTED = 130
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: while a progress bar shows, this is a stand-in that prints above it.
+        print(printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a user's id cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def terminal() -> Console | None:
+    return Console(stderr=True) if sys.stderr.isatty() else None
+
+
+def start_logging(timestamps: bool = False) -> None:
+    handler, logger = _Lines(), logging.getLogger("psembed")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s" if timestamps else "%(message)s"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def one_message(verbose: bool) -> Iterator[None]:
+    """End the process with one message if the block fails; with `verbose`, an unforeseen failure is shown whole."""
+    try:
+        yield
+    except PsembedError as error:
+        _fail(str(error), error.exit_code)
+    except KeyboardInterrupt:
+        _fail("interrupted", INTERRUPTED)
+    except Exception as error:
+        if verbose or isinstance(error, BrokenPipeError):
+            raise
+        _fail(f"{_cause(error)} (--verbose shows the details)", PsembedError.exit_code)
+
+
+def _cause(error: Exception) -> str:
+    """The innermost error in the traces that Spark nests, or else the first line."""
+    text = str(error).strip()
+    causes = re.findall(r"^\s*(?:Caused by|)[: ]*(?:[\w$]+\.)*(\w+(?:Error|Exception): .+)$", text, re.MULTILINE)
+    return (causes[-1] if causes else f"{type(error).__name__}: {text.partition(chr(10))[0]}")[:500]
+
+
+def _fail(message: str, code: int) -> None:
+    print(f"psembed: {printable(message)}", file=sys.stderr)
+    sys.exit(code)

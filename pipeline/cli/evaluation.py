@@ -1,0 +1,113 @@
+"""The commands that score a run, and that hold edges out for it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from psembed.errors import require
+from psembed.pipeline.cli import embedding
+from psembed.pipeline.cli.flags import command, with_settings
+from psembed.pipeline.cli.spark import spark_for
+from psembed.pipeline.settings.schema import Settings
+from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.sources.settings import SourceSettings
+
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_seed = click.option(
+    "--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N", help="Seed of all randomness."
+)
+
+
+@command
+@click.argument("out")
+@click.argument("edges", nargs=-1)
+@click.option("--labels", metavar="PATH", help="Classify nodes by this table of node and label.")
+@click.option("--type", "node_type", help="Type of the labelled nodes, where several types share ids.")
+@click.option("--train-share", type=_SHARE, default=0.5, show_default=True, help="Share of labelled nodes to fit on.")
+@click.option(
+    "--splits", type=click.IntRange(1, 1000), default=5, show_default=True, help="Random splits of the labels."
+)
+@click.option("--same-length", is_flag=True, help="Classify by vectors of one length, to compare different methods.")
+@click.option("--test-edges", multiple=True, metavar="PATH", help="Predict these edges. May be given several times.")
+@click.option("--run-id", help="Score this run instead of the latest.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@_seed
+@with_settings(SourceSettings)
+def evaluate(
+    out: str,
+    edges: tuple[str, ...],
+    labels: str | None,
+    node_type: str | None,
+    train_share: float,
+    splits: int,
+    same_length: bool,
+    test_edges: tuple[str, ...],
+    run_id: str | None,
+    as_json: bool,
+    seed: int,
+    settings: Settings,
+) -> None:
+    """Score the latest run in OUT at classifying nodes or predicting links, beside a popularity baseline.
+
+    Test edges that the run trained on are left out. To find them, its input is read again: from EDGES if given,
+    and else from where the run read it. The flags of the input default to the run's.
+    """
+    require(labels or test_edges, "say what to score the run by: --labels, --test-edges or both")
+    require(test_edges or not edges, "EDGES are the edges that the run trained on; name others with --test-edges")
+    require(0 < train_share < 1, "--train-share must be between 0 and 1")
+    from psembed.pipeline.tasks.evaluation import Evaluation
+    from psembed.runs.layout import Run
+
+    spark = spark_for(settings.workers)
+    run = Run.published(locate(spark, out), run_id)
+    evaluation = Evaluation(spark, run, settings, seed)
+    found: dict[str, Any] = {"run_id": run.id}
+    if labels:
+        found["classification"] = evaluation.classify(labels, node_type, train_share, splits, same_length)
+    if test_edges:
+        found["links"] = evaluation.predict_links(edges, test_edges)
+    click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
+
+
+@command
+@click.argument("edges", nargs=-1)
+@click.option("--out", required=True, metavar="DIR", help="New folder for train/ and test/, as Parquet.")
+@click.option("--test-share", type=_SHARE, default=0.5, show_default=True, help="Share of the edges to hold out.")
+@click.option("--directed", is_flag=True, help="Let an edge and its reverse fall on different sides.")
+@_seed
+@with_settings(SourceSettings)
+def split(edges: tuple[str, ...], out: str, test_share: float, directed: bool, seed: int, settings: Settings) -> None:
+    """Divide EDGES into edges to train on and edges to evaluate with. Every node keeps one to train on."""
+    embedding._require_edges(edges, settings)
+    require(0 < test_share < 1, "--test-share must be between 0 and 1")
+    from psembed.pipeline.tasks.evaluation import split_edges
+
+    spark = spark_for(settings.workers)
+    split_edges(spark, edges, locate(spark, out), settings, test_share, directed or settings.directed, seed)
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    yield f"run {found['run_id']}"
+    if part := found.get("classification"):
+        yield (
+            f"\nnode classification: {part['nodes']:,} nodes, {part['no_vector']:,} with no vector, "
+            f"{part['sampled']:,} sampled; {part['labels']} labels"
+        )
+        yield _row("", "micro-F1", "macro-F1")
+        yield from (_row(name, *scores.values()) for name, scores in part["scores"].items())
+    if part := found.get("links"):
+        yield (
+            f"\nlink prediction: {part['test_edges']:,} test edges, {part['trained_on']:,} trained on, "
+            f"{part['unknown_node']:,} with an unknown node, {part['sampled']:,} sampled"
+        )
+        uniform, matched = part["uniform"], part["degree_matched"]
+        yield _row("AUC against", "uniform", "degree-matched")
+        for name in uniform["auc"] or matched["auc"]:
+            yield _row(name, uniform["auc"].get(name, "-"), matched["auc"].get(name, "-"))
+        yield _row("edges scored", f"{uniform['edges']:,}", f"{matched['edges']:,}")
+
+
+def _row(name: str, *cells: float | str) -> str:
+    return f"{name:12}" + "".join(f"{cell:>16}" if isinstance(cell, str) else f"{cell:16.4f}" for cell in cells)

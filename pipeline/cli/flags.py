@@ -1,0 +1,61 @@
+"""What commands share: flags made from the settings' schema, and the handling of failures."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from psembed.pipeline.cli import console
+from psembed.pipeline.settings.schema import RefreshSettings, Settings, flag, load_into
+
+Command = Callable[..., None]
+
+
+def command(function: Command) -> click.Command:
+    """A command whose failures end in one message and an exit code."""
+
+    @functools.wraps(function)
+    def guarded(verbose: bool, **arguments: Any) -> None:
+        click.get_current_context().obj = verbose
+        with console.one_message(verbose):
+            function(**arguments)
+
+    registered = click.command()(guarded)
+    registered.params.append(click.Option(["--verbose"], is_flag=True, help="Show Spark's log, and whole traces."))
+    return registered
+
+
+def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting of `groups`, and `--config`; it receives the checked `settings`."""
+    fields = {name: field for group in groups for name, field in group.model_fields.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def checked(config: Path | None, **arguments: Any) -> None:
+            given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
+            command(settings=load_into(schema, given, config, RefreshSettings in groups), **arguments)
+
+        for name, field in reversed(fields.items()):
+            checked = _option(name, field)(checked)
+        about = "YAML or JSON file of these settings, which flags override."
+        return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=about)(checked)
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> Any:
+    """Values stay text here, so that the schema alone converts and checks them."""
+    kinds, about = get_args(field.annotation) or (field.annotation,), str(field.description)
+    if bool in kinds:
+        return click.option(f"{flag(name)}/{flag(f'no_{name}')}", default=None, help=about)
+    if get_origin(field.annotation) is tuple:
+        return click.option(flag(name), metavar="TEXT", multiple=True, callback=lambda _, __, v: v or None, help=about)
+    if field.default is not None:
+        about += f"  [default: {field.default}]"
+    if get_origin(field.annotation) is Literal:
+        return click.option(flag(name), type=click.Choice(kinds), help=about)
+    return click.option(flag(name), metavar={int: "N", float: "X"}.get(kinds[0], "TEXT"), help=about)

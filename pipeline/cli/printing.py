@@ -1,0 +1,46 @@
+"""Both ends of a command that scores a run in Spark: the run's vectors, and where the scores go."""
+
+import click
+from pyspark.sql import DataFrame, SparkSession
+
+from psembed.errors import require
+from psembed.pipeline.cli import console
+from psembed.runs.layout import Run
+from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.results import require_new, write_result
+from psembed.spark_jobs.engine.tasks import task_errors
+from psembed.spark_jobs.vectors.run_vectors import RunVectors
+
+MAX_PRINTED = 1_000_000  # rows, which pass through the driver
+
+
+def open_vectors(spark: SparkSession, out: str, run_id: str | None) -> RunVectors:
+    run = Run.published(locate(spark, out), run_id)
+    return RunVectors(spark, run.id, run.folder, run.manifest() or {})
+
+
+class Destination:
+    """A new table, or else standard output, with tabs between the columns."""
+
+    def __init__(self, spark: SparkSession, to: str | None, header: bool = True) -> None:
+        self._place, self._header = None if to is None else locate(spark, to), header
+        if self._place:
+            require_new(self._place)
+
+    def expect(self, rows: int) -> None:
+        require(self._place or rows <= MAX_PRINTED, f"up to {rows:,} rows are too many to print; pass --to")
+
+    def take(self, frame: DataFrame) -> None:
+        if self._place:
+            write_result(frame, self._place)
+            return
+        with task_errors():
+            rows = frame.collect()
+        ours = "probability" if "probability" in frame.columns else "score"  # other numbers are the user's
+        for row in [frame.columns] * self._header + rows:
+            click.echo("\t".join(_cell(value, name == ours) for name, value in zip(frame.columns, row, strict=True)))
+
+
+def _cell(value: object, shorten: bool) -> str:
+    text = "" if value is None else f"{value:.7g}" if shorten and isinstance(value, float) else str(value)
+    return console.printable(text).replace("\t", r"\t").replace("\n", r"\n")

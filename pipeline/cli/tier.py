@@ -1,0 +1,103 @@
+"""The commands that run and inspect a standing tier."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+
+from psembed.pipeline.cli import console
+from psembed.pipeline.cli.flags import Command, command, with_settings
+from psembed.pipeline.settings import schema
+from psembed.pipeline.settings.schema import Settings
+from psembed.psserver.specs import DEAD_AFTER_SECONDS, LOOPBACK, SERVER_THREADS
+
+_PORT = click.IntRange(0, 65535)
+_ps = click.option("--ps", required=True, metavar="HOST:PORT", help="Address of the coordinator.")
+
+
+def _endpoint(port: int) -> Callable[[Command], Command]:
+    options = [
+        click.option("--host", default=LOOPBACK, show_default=True, help="Address to listen on."),
+        click.option("--port", type=_PORT, default=port, show_default=True, help="Port to listen on; 0 is any."),
+        click.option("--advertise", metavar="HOST", help="Name that others call (default: --host, or the machine's)."),
+        click.option("--metrics-port", type=_PORT, help="Serve Prometheus metrics over HTTP on this port."),
+        click.option("--insecure", is_flag=True, help="Listen off loopback without a token."),
+    ]
+    return lambda function: reduce(lambda inner, option: option(inner), reversed(options), function)
+
+
+def _until_signalled() -> threading.Event:
+    """Set by the first SIGTERM or SIGINT; a second ends the process at once."""
+    stop = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    console.start_logging(timestamps=True)
+    return stop
+
+
+def _announce(address: str) -> None:
+    click.echo(f"listening on {address}")
+
+
+@command
+@click.option(
+    "--state", required=True, type=click.Path(dir_okay=False, path_type=Path), help="File to keep the map in."
+)
+@click.option(
+    "--dead-after",
+    type=click.FloatRange(1),
+    default=DEAD_AFTER_SECONDS,
+    show_default=True,
+    help="Seconds of silence after which a server is given up.",
+)
+@_endpoint(port=7600)
+@with_settings(schema.AccessSettings)
+def coordinator(state: Path, dead_after: float, settings: Settings, **endpoint: Any) -> None:
+    """Run the coordinator of a standing tier."""
+    from psembed.psserver.coordinator.process import run_coordinator
+    from psembed.psserver.serving import Endpoint
+
+    run_coordinator(Endpoint(**endpoint), settings.access(), state, dead_after, _until_signalled(), _announce)
+
+
+@command
+@_ps
+@click.option(
+    "--memory-gib", type=click.FloatRange(0, 2**20, min_open=True), help="Memory to offer (default: what is free)."
+)
+@click.option(
+    "--threads", type=click.IntRange(8), default=SERVER_THREADS, show_default=True, help="Calls served at once."
+)
+@_endpoint(port=0)
+@with_settings(schema.AccessSettings)
+def server(ps: str, memory_gib: float | None, threads: int, settings: Settings, **endpoint: Any) -> None:
+    """Run a server of a standing tier. On SIGTERM it hands its partitions over, then exits."""
+    from psembed.psserver.server.process import run_server
+    from psembed.psserver.serving import Endpoint
+
+    capacity = int(memory_gib * 2**30) if memory_gib else None
+    run_server(Endpoint(**endpoint), settings.access(), ps, capacity, threads, _until_signalled(), _announce)
+
+
+@command
+@_ps
+@with_settings(schema.AccessSettings)
+def status(ps: str, settings: Settings) -> None:
+    """Show a tier's servers, jobs, partitions and memory."""
+    from psembed.pipeline.cli.status import status_tables, tier_status
+
+    page = Console(markup=False, highlight=False, width=None if console.terminal() else 1000)
+    for table in status_tables(tier_status(ps, settings.access())):
+        page.print(table, "")

@@ -1,0 +1,100 @@
+"""Where a chart's marks go, in percent of its width and height from the top left. The templates draw them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from psembed.pipeline.report.text import finite
+
+COLOURS = 7  # the commonest types get one each, and the rest share another
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    step: float
+
+    @classmethod
+    def around(cls, values: Sequence[float]) -> "Axis":
+        """A few steps of 1, 2 or 5 times a power of ten. Whole numbers get whole steps."""
+        low, high = min(values), max(values)
+        # An axis spans at least a fiftieth of its values, so that noise does not look like a trend.
+        lowest = min(low, high - max(abs(low), abs(high)) / 50)
+        rough = (high - lowest) / 4 or 1
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        if all(isinstance(value, int) for value in values):
+            step = max(1, step)
+        first, last = math.floor(lowest / step + 1e-9), math.ceil(high / step - 1e-9)
+        return cls(min(first, last - 1) * step, last * step, step)
+
+    def place(self, value: float) -> float:
+        return round(100 * (self.high - value) / (self.high - self.low), 2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        values = [self.low + n * self.step for n in range(round((self.high - self.low) / self.step) + 1)]
+        largest = max(-self.low, self.high)
+        unit, suffix = (1e9, "G") if largest >= 1e9 else (1e6, "M") if largest >= 1e6 else (1, "")
+        places = max(0, -math.floor(math.log10(self.step / unit) + 1e-9))
+        return [(self.place(value), f"{value / unit:z,.{places}f}{suffix}") for value in values]
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    at: int  # its position in what was drawn
+    colour: int = 0
+
+
+class Line(NamedTuple):
+    ticks: list[tuple[float, str]]
+    marks: list[Mark]
+    path: str  # SVG's, broken where a value is missing
+
+
+class Scatter(NamedTuple):
+    marks: list[Mark]
+    legend: list[tuple[str, int]]  # each type that has a colour of its own, and its count
+    others: int
+
+
+def line(values: Sequence[Any]) -> Line | None:
+    known = {at: value for at, value in enumerate(values) if finite(value)}
+    if not known:
+        return None
+    axis, gaps = Axis.around(list(known.values())), len(values) - 1
+    marks = [Mark(round(100 * at / gaps, 2) if gaps else 50, axis.place(value), at) for at, value in known.items()]
+    path = "".join(f"{'L' if mark.at - 1 in known else 'M'}{mark.x} {mark.y}" for mark in marks)
+    return Line(axis.ticks(), marks, path)
+
+
+def bars(values: Sequence[float], logarithmic: bool = False) -> list[float]:
+    """The length of each, with the longest at 100."""
+    lengths = [math.log1p(value) if logarithmic else value for value in values]
+    longest = max(lengths, default=0) or 1
+    return [round(100 * length / longest, 1) for length in lengths]
+
+
+def scatter(points: Sequence[dict[str, Any]]) -> Scatter | None:
+    """One scale for both directions, so that distances mean the same in each."""
+    known = {at: point for at, point in enumerate(points) if finite(point["x"]) and finite(point["y"])}
+    if not known:
+        return None
+    xs, ys = ([point[name] for point in known.values()] for name in "xy")
+    scale = 96 / (max(max(xs) - min(xs), max(ys) - min(ys)) or 1)
+    middle_x, middle_y = (max(xs) + min(xs)) / 2, (max(ys) + min(ys)) / 2
+    types = Counter(point["type"] for point in known.values() if point.get("type") is not None)
+    legend = types.most_common(COLOURS)
+    colours = {None: 0} | {name: colour for colour, (name, _) in enumerate(legend)}
+    marks = [
+        Mark(
+            round(50 + scale * (point["x"] - middle_x), 1),
+            round(50 - scale * (point["y"] - middle_y), 1),
+            at,
+            colours.get(point.get("type"), COLOURS),
+        )
+        for at, point in known.items()
+    ]
+    marks.sort(key=lambda mark: mark.colour)  # so that rare types lie on top
+    return Scatter(marks, legend, types.total() - sum(count for _, count in legend))

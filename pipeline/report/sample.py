@@ -1,0 +1,31 @@
+"""A look at a sample of the vectors, for the report: a map in two dimensions, and some nodes' nearest."""
+
+import numpy as np
+
+from psembed.pipeline.refresh.gates import unit_rows
+from psembed.runs.layout import Json
+from psembed.spark_jobs.refresh.inspection import Inspection
+
+MAPPED, QUERIES, NEAREST = 1000, 8, 5
+
+
+def glimpse(seen: Inspection, metric: str) -> Json:
+    """The nodes are those with the lowest hashes, so that one night's report shows the same as the last."""
+    matrix, names = seen.vectors["vector"][seen.drawn].astype(np.float64), seen.names.filter(seen.drawn)
+    rows, types = unit_rows(matrix) if metric == "cosine" else matrix, names["type"].to_numpy()
+    centred = rows[:MAPPED] - rows[:MAPPED].mean(axis=0)
+    plane, axes = np.zeros((len(centred), 2)), np.linalg.svd(centred, full_matrices=False)[2][:2]
+    plane[:, : len(axes)] = centred @ axes.T
+    mapped = zip(names[:MAPPED].to_pylist(), plane.round(4).tolist(), strict=True)
+
+    def nearest(row: int) -> list[Json]:
+        scores = rows @ rows[row]
+        ranked = np.argsort(-scores, kind="stable")
+        best = ranked[(ranked != row) & (types[ranked] == types[row])][:NEAREST]
+        return [names.slice(other, 1).to_pylist()[0] | {"score": round(float(scores[other]), 4)} for other in best]
+
+    return {
+        "size": len(rows),
+        "map": [name | {"x": x, "y": y} for name, (x, y) in mapped],
+        "neighbours": [name | {"nearest": nearest(row)} for row, name in enumerate(names[:QUERIES].to_pylist())],
+    }

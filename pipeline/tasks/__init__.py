@@ -1,0 +1,1 @@
+"""The steps of each command that works on published runs."""

@@ -1,0 +1,92 @@
+"""Decides which columns of a table of examples are the nodes, the label, the time and the features."""
+
+import re
+
+from pyspark.sql.types import ArrayType, BinaryType, MapType, StructType, UserDefinedType
+
+from psembed.errors import InputError, require
+from psembed.pipeline.settings.classifiers import FitSettings
+from psembed.spark_jobs.classifiers.examples import Columns, numeric_columns
+from psembed.spark_jobs.sources import names
+from psembed.spark_jobs.sources.columns import by_name, column_list, find_column, find_ends
+from psembed.spark_jobs.sources.table import Field, Table
+
+MAX_FEATURES = 500  # columns
+LABELS = [frozenset({"label"}), frozenset({"clicked", "click", "isclick", "converted", "outcome", "target", "y"})]
+_TIMES = [names.TIMES[0], names.TIMES[1] - {"day"}]
+_ROW_NUMBERS = r"|Unnamed: \d+|__index_level_\d+__"  # as pandas and R save them
+_CODE = r"(?i:(^|[_ .])(id|key|code))$|[a-z]I[dD]$"
+_NESTED = ArrayType | BinaryType | MapType | StructType | UserDefinedType
+
+
+def choose_columns(tables: list[Table], settings: FitSettings) -> Columns:
+    table = tables[0]
+    flags = {role: getattr(settings, role) for role in ("node", "src", "dst", "label", "time")}
+    timeless = (settings.time or "").lower() == "none"
+    given = {role: flag for role, flag in flags.items() if flag and not (role == "time" and timeless)}
+    chosen = {role: find_column(table, role, flag) for role, flag in given.items()}
+    require(len(set(chosen.values())) == len(chosen), f"two of --{', --'.join(chosen)} name the same column")
+    asked = {
+        kind: [find_column(table, kind, name) for name in settings.listed(kind)]
+        for kind in ("numeric", "categorical", "ignore")
+    }
+    listed = [field for fields in asked.values() for field in fields]
+    require(len(set(listed)) == len(listed), "a column is named twice in --numeric, --categorical and --ignore")
+
+    def free() -> list[Field]:
+        named = (field for field in table.fields if not re.fullmatch(_ROW_NUMBERS, field.name))
+        return [field for field in named if field not in (*chosen.values(), *listed)]
+
+    if "node" not in chosen:
+        chosen |= _nodes(table, chosen, free() + asked["categorical"], free())
+    for role, usual in (("label", LABELS), ("time", [] if timeless else _TIMES)):
+        if role not in chosen and (found := by_name(table, usual, f"--{role}", free())):
+            chosen[role] = found
+    require("label" in chosen, f"{table.name}: name the label among {column_list(table)} with --label")
+    require(chosen["label"] not in listed, f"the label {chosen['label'].name!r} cannot be a feature, or be ignored")
+    times = frozenset().union(*_TIMES) if "time" in chosen else frozenset()  # such as a date beside a timestamp
+    others = [field for field in free() if names.stem(field.name) not in times]
+    numbers, categories = _features(tables, others, asked["numeric"], asked["categorical"])
+    return Columns(
+        ends=[chosen[role].name for role in ("node", "src", "dst") if role in chosen],
+        numbers={f"number{position}": field.name for position, field in enumerate(numbers)},
+        categories={f"category{position}": field.name for position, field in enumerate(categories)},
+        label=chosen["label"].name,
+        positive=settings.positive,
+        time=chosen["time"].name if "time" in chosen else None,
+    )
+
+
+def _nodes(table: Table, chosen: dict[str, Field], among: list[Field], free: list[Field]) -> dict[str, Field]:
+    """A pair by its usual names, or else one node."""
+    missing = [role for role in ("src", "dst") if role not in chosen]
+    if not missing:
+        return {}
+    for candidates in (free, among):
+        if pair := find_ends(table, missing, candidates):
+            return pair
+    if len(missing) == 2 and (node := by_name(table, names.NODES[:1], "--node", free)):
+        return {"node": node}
+    raise InputError(
+        f"{table.name}: cannot tell which of {column_list(table)} hold nodes; "
+        "name one with --node, or a pair with --src and --dst"
+    )
+
+
+def _features(
+    tables: list[Table], free: list[Field], numeric: list[Field], categorical: list[Field]
+) -> tuple[list[Field], list[Field]]:
+    """The numbers and the categories. A name such as `shop_id` makes a category, whatever the values."""
+    name, features = tables[0].name, [*free, *numeric, *categorical]
+    require(
+        len(features) <= MAX_FEATURES,
+        f"{name} has {len(features):,} feature columns, and the limit is {MAX_FEATURES}; choose some with --sql",
+    )
+    for field in features:
+        require(
+            not isinstance(field.type, _NESTED),
+            f"{name}: column {field.name!r} holds {field.type.simpleString()} values; leave it out with --ignore",
+        )
+    found = numeric_columns(tables, [field.name for field in free if not re.search(_CODE, field.name)])
+    numbers = [field for field in features if field in numeric or field.name in found]
+    return numbers, [field for field in features if field not in numbers]

@@ -1,0 +1,186 @@
+"""The order of stages in `fit`."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from psembed.errors import DivergedError, require
+from psembed.learning.classifiers.features import Features, Recipe
+from psembed.learning.classifiers.networks import Weights
+from psembed.learning.classifiers.saved import Array, End, SavedModel
+from psembed.learning.classifiers.selection import choose_features
+from psembed.pipeline.embedding.context import Context, open_context
+from psembed.pipeline.settings.classifiers import FitSettings, LearningSettings
+from psembed.pipeline.tasks.example_columns import choose_columns
+from psembed.psserver.client.job import Job
+from psembed.psserver.machine import release
+from psembed.runs.layout import timestamp
+from psembed.runs.storage.places import LocalPlace
+from psembed.spark_jobs.classifiers import preparation
+from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
+from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Servers
+from psembed.spark_jobs.classifiers.preparation import Census, Part
+from psembed.spark_jobs.classifiers.scoring import evaluate
+from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.results import require_new
+from psembed.spark_jobs.engine.tasks import slots
+from psembed.spark_jobs.vectors.run_vectors import RunVectors
+
+log = logging.getLogger(__name__)
+
+
+def fit_and_save(
+    vectors: RunVectors, inputs: Sequence[str], settings: FitSettings, learner: Learner, to: str | None
+) -> SavedModel:
+    spark = vectors.spark
+    if place := None if to is None else locate(spark, to):
+        require_new(place)
+        if isinstance(place, LocalPlace):
+            LocalPlace(place.path.parent).make_folder()
+    with ExitStack() as stack:
+        train: Callable[[Lesson], Weights] = learner.fit
+        if learner.uses_tier:  # the servers start while the examples are read
+            train = partial(_on_tier, stack.enter_context(open_context(spark, settings.job())), settings, learner)
+        tables = open_examples(spark, inputs, settings.source())
+        columns = choose_columns(tables, settings)
+        log.info(columns.describe())
+        examples = stack.enter_context(read_examples(tables, columns, settings.source()))
+        types = _types(vectors, examples.rows, columns, settings)
+        rows = preparation.with_parts(examples.rows, len(types), settings.holdout, settings.seed)
+        rows = preparation.shuffled(preparation.with_vectors(rows, vectors, types), examples.count).persist()
+        stack.callback(rows.unpersist)
+        census = Census.take(rows, columns)
+        _check(census, columns, vectors, settings.holdout)
+        full, plain = _features(rows, columns, census, vectors, settings)
+        lesson = Lesson(
+            rows=rows,
+            features=full,
+            labels=census.labels(Part.TRAINING),
+            regularisation=settings.regularisation,
+            epochs=settings.epochs,
+            workers=min(settings.workers or slots(spark), slots(spark)),
+            seed=settings.seed,
+        )
+        log.info("fitting %s on %s features", settings.model, f"{len(full.names()):,}")
+        weights, scores = train(lesson), {}
+        if settings.holdout:
+            scores["with_vectors"] = _score(lesson, learner, weights)
+            scores["without_vectors"] = _baseline(replace(lesson, features=plain), learner, train, census)
+    model = SavedModel(
+        psembed=release(),
+        created=timestamp(time.time()),
+        model=settings.model,
+        run_id=vectors.run_id,
+        space=vectors.manifest["space"],
+        ends=[End(column=column, type=node_type) for column, node_type in zip(columns.ends, types, strict=True)],
+        config=settings.model_dump(mode="json", include={*LearningSettings.model_fields, "seed"}),
+        report={
+            "examples": {part.name.lower(): census.labels(part)._asdict() for part in Part},
+            "unknown": dict(zip(columns.ends, census.unknown, strict=True)),
+            "features": full.names(),
+            "held_out": scores,
+        },
+        features=full,
+        weights={name: Array.of(array) for name, array in weights.items()},
+    )
+    if place:
+        model.save(place)
+        log.info("wrote %s", place)
+    return model
+
+
+def _types(vectors: RunVectors, rows: DataFrame, columns: Columns, settings: FitSettings) -> list[str | None]:
+    pair = {"--src-type": settings.src_type, "--dst-type": settings.dst_type}
+    flags, others = (pair, [settings.type]) if len(columns.ends) == 2 else ({"--type": settings.type}, [*pair.values()])
+    require(not any(others), f"examples about {' and '.join(columns.ends)} take {' and '.join(flags)}")
+    return [
+        given or (vectors.type_of(rows, f"id{end}", f"column {columns.ends[end]!r}", flag) if vectors.typed else None)
+        for end, (flag, given) in enumerate(flags.items())
+    ]
+
+
+def _check(census: Census, columns: Columns, vectors: RunVectors, holdout: float) -> None:
+    """Refuse examples that nothing can be learnt from, and say what may mislead."""
+    for name, unknown in zip(columns.ends, census.unknown, strict=True):
+        advice = "name the nodes' columns with --node, or with --src and --dst"
+        require(unknown < census.count, f"{vectors.name} knows no id of column {name!r}; {advice}")
+    preparation.report_unknown(columns.ends, census.unknown, census.count)
+    training, held = census.labels(Part.TRAINING), census.labels(Part.HELD_OUT)
+    require(
+        all(training),
+        f"the examples to train on have {training.positive:,} positive and {training.negative:,} negative labels; "
+        "a model needs both, so check --label and --positive",
+    )
+    require(any(census.labels(Part.VALIDATION)), f"{census.count:,} examples are too few to set any aside to validate")
+    require(
+        all(held) or not holdout,
+        f"the held-out examples have {held.positive:,} positive and {held.negative:,} negative labels, which gives "
+        f"no AUC; change --holdout, or pass {'--time none' if columns.time else '--holdout 0'}",
+    )
+    if columns.time and sum(held) > 1.5 * holdout * census.count:
+        message = "%.0f%% of the rows are held out and not trained on, since so many share one time in %r"
+        log.warning(message, 100 * sum(held) / census.count, columns.time)
+    manifest, earliest = vectors.manifest, math.inf if census.earliest is None else census.earliest
+    if manifest.get("data_time_from") == "edges" and manifest["data_time"] > earliest:
+        log.warning(
+            "%s has edges from after the first example, so its vectors may know the labels and the scores may be "
+            "too good; fit on a run made with --until",
+            vectors.name,
+        )
+
+
+def _features(
+    rows: DataFrame, columns: Columns, census: Census, vectors: RunVectors, settings: FitSettings
+) -> tuple[Features, Features]:
+    """With the vectors, and without."""
+    known, ends = rows.where(f"part != {Part.HELD_OUT.value}"), len(columns.ends)
+    recipe = Recipe(
+        numbers=census.numbers,
+        categories=preparation.describe_categories(known, columns),
+        ends=ends,
+        width=preparation.joined_width(vectors, ends),
+        metric=vectors.metric,
+        crosses=settings.crosses,
+    )
+    moments = preparation.sum_moments(known, recipe)
+    rare = [counts[:, 0].sum() for counts in moments.categories]
+    count = census.count - sum(census.labels(Part.HELD_OUT))
+    preparation.report_rare(recipe, rare, count, "if it holds numbers, write them without units")
+    full, plain = (choose_features(recipe, moments, settings.select, vectors=used) for used in (True, False))
+    require(full.names(), "no feature varies among the examples to train on")
+    if settings.select:
+        log.info("selected: %s%s", ", ".join(full.names()[:40]), ", ..." * (len(full.names()) > 40))
+    return full, plain
+
+
+def _on_tier(context: Context, settings: FitSettings, learner: Learner, lesson: Lesson) -> Weights:
+    def attempt(job: Job) -> Weights:
+        staleness = None if settings.staleness == "unbounded" else settings.staleness
+        servers = Servers(context.link, job, settings.replicas, staleness)
+        return learner.fit(replace(lesson, servers=servers, workers=context.workers()))
+
+    context.room()  # waits for the servers
+    return context.with_reloads("fit", attempt)
+
+
+def _score(lesson: Lesson, learner: Learner, weights: Weights) -> dict[str, Any]:
+    quality = evaluate(lesson.part(Part.HELD_OUT), lesson.features, partial(learner.scorer, lesson.features, weights))
+    if not math.isfinite(quality.log_loss):
+        raise DivergedError("the model's predictions are not finite; raise --regularisation")
+    return {"auc": quality.auc, "log_loss": quality.log_loss}
+
+
+def _baseline(lesson: Lesson, learner: Learner, train: Callable[[Lesson], Weights], census: Census) -> dict[str, Any]:
+    """The same model on the user's columns alone. With none, every example gets the base rate."""
+    if lesson.features.names():
+        log.info("fitting again without the vectors")
+        return _score(lesson, learner, train(lesson))
+    held, rate = census.labels(Part.HELD_OUT).rate, lesson.labels.rate
+    return {"auc": 0.5, "log_loss": -held * math.log(rate) - (1 - held) * math.log(1 - rate)}

@@ -1,0 +1,110 @@
+"""Who may change an output folder when: the publishing lease, and a process's claim on the run that it is making."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
+
+from psembed.errors import require
+from psembed.runs.layout import MANIFEST, REJECTED, Run
+from psembed.runs.storage.leases import Lease, lease
+from psembed.runs.storage.places import Place
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 120.0
+_MARK, _ATTEMPT = "unfinished-run.txt", "attempt.json"
+
+
+class Attempt(NamedTuple):
+    """What an unfinished run left word of."""
+
+    began: float = 0
+    previous: str | None = None
+
+
+def publishing_lease(out: Place) -> AbstractContextManager[Lease]:
+    """Held to start a run, to switch `LATEST`, and to remove or rewrite runs."""
+    busy = f"another process has been changing {out} for {PATIENCE_SECONDS:g} s; try again later"
+    return lease(out / "leases" / "publish", busy, PATIENCE_SECONDS)
+
+
+def run_lease(run: Run) -> AbstractContextManager[Lease]:
+    return lease(run.out / "leases" / f"run-{run.id}", f"another process is working on run {run.id} in {run.out}")
+
+
+def unfinished(out: Place) -> dict[str, Attempt]:
+    """The runs that were begun and not cleared away, whether or not their processes live."""
+    runs = (Run(out, name) for name in (out / "checkpoints").names())
+    return {run.id: _attempt(run) for run in runs if _MARK in run.checkpoints.names()}
+
+
+def mark(run: Run) -> None:
+    """Make the run's folders psembed's to clear, whatever state a crash leaves them in."""
+    run.checkpoints.make_folder()
+    (run.checkpoints / _MARK).create("psembed removes this folder when the run is published.\n")
+
+
+def note(run: Run, attempt: Attempt) -> None:
+    """Say which run this one follows, so that pruning spares it. A checkpoint that followed another is of no use."""
+    if _attempt(run).previous != attempt.previous:
+        (run.checkpoints / "checkpoint.json").remove()
+    (run.checkpoints / _ATTEMPT).replace(json.dumps(attempt._asdict()))
+
+
+def discard(run: Run) -> None:
+    """Remove a run, such that it is whole or no run at every step."""
+    mark(run)
+    (run.folder / MANIFEST).remove()
+    clear(run)
+    unmark(run)
+
+
+def clear(run: Run) -> None:
+    """Remove what an unfinished or rejected attempt wrote."""
+    require(not (run.folder / MANIFEST).exists(), f"another process has published run {run.id} meanwhile")
+    (run.folder / REJECTED).remove()
+    run.folder.remove()
+
+
+def unmark(run: Run) -> None:
+    """Remove the checkpoints: the pointer first and the mark last, so that a crash leaves no puzzle."""
+    for name in sorted(run.checkpoints.names(), key=lambda name: (name == _MARK, name != "checkpoint.json")):
+        (run.checkpoints / name).remove()
+    run.checkpoints.remove()
+
+
+@contextmanager
+def claimed(run: Run) -> Iterator[Lease]:
+    """Keep other processes off this run id, and afterwards remove all that neither a reader nor a rerun needs."""
+    with run_lease(run) as claim:
+        if _MARK not in run.checkpoints.names():  # so the folders that would be cleared are not an earlier try's
+            for folder in (run.checkpoints, *([] if _whole(run) else [run.folder])):
+                require(not folder.names(), f"{folder} holds files that are not psembed's; choose another --run-id")
+        mark(run)
+        try:
+            yield claim
+        finally:
+            if claim.held():
+                _tidy(run)
+
+
+def _tidy(run: Run) -> None:
+    if not _whole(run):
+        clear(run)
+    if (run.checkpoints / "checkpoint.json").exists() and not (run.folder / MANIFEST).exists():
+        log.warning("--run-id %s resumes from the checkpoint in %s", run.id, run.checkpoints)
+    else:
+        unmark(run)
+
+
+def _whole(run: Run) -> bool:
+    return (run.folder / MANIFEST).exists() or (run.folder / REJECTED).exists()
+
+
+def _attempt(run: Run) -> Attempt:
+    with suppress(FileNotFoundError):
+        if (run.checkpoints / _ATTEMPT).exists():
+            return Attempt(**json.loads((run.checkpoints / _ATTEMPT).read()))
+    return Attempt()

@@ -1,0 +1,1 @@
+"""Files, folders and leases, on any kind of storage."""

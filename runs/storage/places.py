@@ -1,0 +1,111 @@
+"""A `Place` is a file or a folder on any storage. The local kind is here, and Hadoop's is in `spark_jobs.engine`."""
+
+import re
+import shutil
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from psembed.errors import InputError, require
+from psembed.psserver.files import replace_text
+
+
+class Place(ABC):
+    @property
+    @abstractmethod
+    def uri(self) -> str:
+        """As Spark takes it: with its scheme, and nothing escaped."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What a folder holds; nothing if it is absent, and a file's own name."""
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    @abstractmethod
+    def replace(self, text: str) -> None:
+        """Write a small file so that a reader finds the old one or the new one, whole."""
+
+    @abstractmethod
+    def make_folder(self) -> None: ...
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove a file, or a folder with all in it, if it is there."""
+
+    @abstractmethod
+    def create(self, text: str) -> bool:
+        """Write a small file, unless there is one."""
+
+    @abstractmethod
+    def move_over(self, target: Self) -> None:
+        """Put this file in the place of another, so that a reader finds the one or the other, whole."""
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    """Needs no JVM. Hadoop's own local file system does not replace a file in one step."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, text: str | Path) -> Self:
+        name = re.sub(r"^file:(//)?", "", str(text))
+        local = name and not re.match(r"[\w+.-]+:/", name)
+        require(
+            local, f"'{text}' is not a local path or a file: URI; this command runs without Spark and takes no other"
+        )
+        return cls(Path(name).expanduser())
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def uri(self) -> str:
+        return f"file:{self.path.absolute()}"
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.path / name)
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def names(self) -> list[str]:
+        return [self.path.name] if self.path.is_file() else [path.name for path in self.path.glob("*")]
+
+    def read(self) -> bytes:
+        return self.path.read_bytes()
+
+    def replace(self, text: str) -> None:
+        replace_text(self.path, text)
+
+    def make_folder(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write to {self}: {error.strerror}") from None
+
+    def remove(self) -> None:
+        if self.path.is_dir():
+            shutil.rmtree(self.path)
+        else:
+            self.path.unlink(missing_ok=True)
+
+    def create(self, text: str) -> bool:
+        with suppress(FileExistsError), self.path.open("x", encoding="utf-8") as file:
+            file.write(text)
+            return True
+        return False
+
+    def move_over(self, target: Self) -> None:
+        target.path.with_name(f".{target.path.name}.crc").unlink(missing_ok=True)  # Hadoop's checksum of the old one
+        self.path.replace(target.path)

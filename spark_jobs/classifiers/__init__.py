@@ -1,0 +1,1 @@
+"""Fitting and applying classifiers in Spark."""

@@ -1,0 +1,121 @@
+"""The driver's side of a network: rounds of data-parallel Spark tasks against a PS table, until it stops improving."""
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from pyspark import TaskContext
+
+from psembed.errors import DivergedError
+from psembed.learning.classifiers import descent
+from psembed.learning.classifiers.descent import BATCH, Layout
+from psembed.learning.classifiers.features import Features
+from psembed.learning.classifiers.networks import FNN, ROW, Network, Weights
+from psembed.psserver.client.tables import Table
+from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
+from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Scorer, Servers
+from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
+from psembed.spark_jobs.classifiers.preparation import Part
+from psembed.spark_jobs.classifiers.scoring import evaluate
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+
+log = logging.getLogger(__name__)
+
+MIN_STEPS = 32  # in a round, over all workers: few examples are gone through several times
+BATCHES_A_WORKER = 4  # at least
+PATIENCE_ROUNDS = 2  # without a gain, after which training stops
+PATIENCE_SECONDS = 15.0  # for which the others wait for a worker that has no slot, or hangs
+LEAST_GAIN = 1e-3  # as a share of the loss
+ROUND_CLOCKS = 2**32
+
+
+@dataclass(frozen=True)
+class Round:
+    """A task's pass over its examples. Run again, it pushes in the same clocks, and the table skips what it has."""
+
+    link: TierLink
+    store: str
+    network: Network
+    layout: Layout
+    features: Features
+    passes: int
+    decay: float
+    seed: int
+
+    def __call__(self, number: int, batches: Batches) -> None:
+        lane = TaskContext.get().partitionId()  # type: ignore[union-attr]
+        examples = ((self.features.encode(batch), batch["label"].to_numpy()) for batch in batches)
+        rng = np.random.default_rng([self.seed, number, lane])
+        with self.link.connect() as tier:
+            table = Table(tier, self.store)
+            with table.worker(lane, clock=number * ROUND_CLOCKS, cache=False, stay=True) as worker:
+                chunks = examples if self.passes == 1 else list(examples) * self.passes
+                descent.descend(worker, self.network, self.layout, chunks, self.decay, rng)
+            # Go to the round's end, so that a worker with more batches does not wait for this one.
+            table.worker(lane, clock=(number + 1) * ROUND_CLOCKS, stay=True).close()
+
+
+class Deep(Learner):
+    to_fit, uses_tier = ("autograd", "networks"), True
+
+    def __init__(self, kind: type[Network]) -> None:
+        self._kind = kind
+
+    def scorer(self, features: Features, weights: Weights) -> Scorer:
+        network = self._kind.of(features)
+        return lambda inputs: network.logits(
+            np, weights, inputs.dense, weights["rows"][network.rows_read(inputs.codes)]
+        )
+
+    def fit(self, lesson: Lesson) -> Weights:
+        assert lesson.servers
+        network, job = self._kind.of(lesson.features), lesson.servers.job
+        weights = network.start(np.random.default_rng(lesson.seed), lesson.labels.logit)
+        if self._kind is FNN:
+            machine = FactorisationMachine().fit(lesson)
+            weights |= {name: machine[name] for name in ("input", "rows")}
+        most = min(lesson.workers, lesson.rows.rdd.getNumPartitions(), lesson.count // (BATCHES_A_WORKER * BATCH))
+        layout, lanes = Layout(weights), max(1, most)
+        store = job.create_store("weights", weights_spec(lesson.servers, len(layout.keys), lanes))
+        table = Table(job.tier, store)
+        layout.write(table, weights)
+        passes = math.ceil(MIN_STEPS / math.ceil(lesson.count / BATCH))
+        decay = descent.PENALTY * lesson.regularisation / lesson.count
+        work = Round(lesson.servers.link, store, network, layout, lesson.features, passes, decay, lesson.seed)
+        return self._train(lesson, work, table, lanes)
+
+    def _train(self, lesson: Lesson, work: Round, table: Table, lanes: int) -> Weights:
+        """The weights after the round with the lowest loss on the validation part."""
+        dealt = lesson.part(Part.TRAINING).coalesce(lanes)
+        best, lowest, best_round = {}, math.inf, 0
+        for number in range(lesson.epochs):
+            run_on_partitions(dealt, partial(work, number))
+            weights = work.layout.read(table)
+            scorer = partial(self.scorer, lesson.features, weights)
+            loss = evaluate(lesson.part(Part.VALIDATION), lesson.features, scorer).log_loss
+            if not math.isfinite(loss):
+                raise DivergedError("the network's loss is not finite; lower --staleness, or raise --regularisation")
+            log.info("epoch %d: validation log loss %.4f (workers: %d)", number + 1, loss, lanes)
+            if loss < lowest * (1 - LEAST_GAIN):
+                best, lowest, best_round = weights, loss, number
+            elif number - best_round == PATIENCE_ROUNDS:
+                break
+        return best
+
+
+def weights_spec(servers: Servers, keys: int, workers: int) -> StoreSpec:
+    table = TableSpec(
+        keys=keys,
+        width=ROW,
+        update="adagrad",
+        parameters={"rate": descent.RATE, "epsilon": descent.FIRST_HISTORY},
+        state_width=ROW,
+        workers=workers,
+        staleness=servers.staleness,
+        patience_seconds=PATIENCE_SECONDS,
+    )
+    # Every step reads every partition, so a small table is better whole than spread.
+    partitions = min(len(servers.job.tier.status().map.servers), math.ceil(keys * workers / 20_000))
+    return StoreSpec(partitions=max(1, partitions), replicas=servers.replicas, table=table)

@@ -1,0 +1,61 @@
+"""The one interface of the models: learn weights from a lesson, and turn inputs into logits by those weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from psembed.learning.classifiers.features import Features, Inputs
+from psembed.learning.classifiers.networks import Weights
+from psembed.psserver.client.job import Job
+from psembed.spark_jobs.classifiers.preparation import Labels, Part
+from psembed.spark_jobs.engine.tasks import TierLink
+
+Scorer = Callable[[Inputs], np.ndarray]
+
+
+class Servers(NamedTuple):
+    link: TierLink
+    job: Job
+    replicas: int
+    staleness: int | None
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """`rows` is cached in random order, with what `features` encodes, `label`, `part` and a random `draw`."""
+
+    rows: DataFrame
+    features: Features
+    labels: Labels  # of the training part
+    regularisation: float
+    epochs: int
+    workers: int
+    seed: int
+    servers: Servers | None = None
+
+    @property
+    def count(self) -> int:
+        return sum(self.labels)
+
+    def part(self, *parts: Part) -> DataFrame:
+        rows = self.rows.where(F.col("part").isin([part.value for part in parts]))
+        return rows.select("label", "part", "draw", *self.features.recipe.columns)
+
+
+class Learner(ABC):
+    # The module that is needed, and the extra of psembed that installs it.
+    to_fit: tuple[str, str] | None = None
+    to_predict: tuple[str, str] | None = None
+    uses_tier = False
+
+    @abstractmethod
+    def fit(self, lesson: Lesson) -> Weights: ...
+
+    @abstractmethod
+    def scorer(self, features: Features, weights: Weights) -> Scorer:
+        """Called in each task."""

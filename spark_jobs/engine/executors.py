@@ -1,0 +1,157 @@
+"""A cluster's executors: whether they can do the work, and servers started on their hosts."""
+
+import fcntl
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pyspark.sql import SparkSession
+
+from psembed.errors import TierError, require
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.launcher import local_capacity, spawn, wait_until_joined
+from psembed.psserver.machine import MACHINE, release
+from psembed.psserver.serving import Endpoint
+from psembed.psserver.specs import SERVER_THREADS
+from psembed.psserver.transport import host_of
+from psembed.psserver.wire.tier_pb2 import Empty, MapRequest
+from psembed.runs.storage.places import LocalPlace, Place
+from psembed.spark_jobs.engine.tasks import TierLink, run_tasks, runs_locally, slots
+
+REACH_SECONDS = 15.0
+ORPHANED_AFTER_SECONDS = 15.0  # long enough for the coordinator to be restarted
+LAUNCH_ROUNDS = 5
+
+
+def check_release(spark: SparkSession) -> None:
+    """Refuse executors that do not run this psembed. It also waits for those that are still registering."""
+
+    def installed(_: object) -> tuple[str, str]:  # refers to nothing of ours, which may not be there
+        import platform
+        from importlib import metadata
+
+        return platform.node(), next((found.version for found in metadata.distributions(name="psembed")), "none")
+
+    asked = 0
+    while asked < (count := slots(spark)):
+        for host, found in spark.sparkContext.parallelize(range(count), count).map(installed).collect():
+            require(
+                found == release(),
+                f"the driver runs psembed {release()}, and the executor on {host} has {found}; "
+                "install the same there, or ship it with `make pack` and --archives",
+            )
+        asked = count
+
+
+def check_reach(spark: SparkSession, link: TierLink) -> None:
+    """Refuse a tier that some executor cannot call."""
+
+    def reach(_: int) -> None:
+        with link.connect() as tier:
+            deadline = time.monotonic() + REACH_SECONDS
+            while True:  # the map lists a server that has just ended for some seconds more
+                try:
+                    for server in tier.peers.call(tier.address, "GetMap", MapRequest(), REACH_SECONDS).map.servers:
+                        tier.peers.call(server.name, "Ping", Empty(), REACH_SECONDS)
+                    return
+                except TierError as error:
+                    if time.monotonic() > deadline:
+                        raise TierError(f"the executor on {MACHINE} cannot reach {error}") from None
+                time.sleep(1)
+
+    run_tasks(spark, slots(spark), reach)
+
+
+def check_shared(spark: SparkSession, folder: Place) -> None:
+    """Refuse a local folder that executors do not see: each would write its rows to its own disk, and lose them."""
+    if runs_locally(spark) or not isinstance(folder, LocalPlace):
+        return
+    with tempfile.NamedTemporaryFile(dir=folder.path.absolute(), prefix=".seen-") as marker:
+        path = marker.name
+        seen = run_tasks(spark, slots(spark), lambda _: (MACHINE, os.path.exists(path)))
+    blind = ", ".join(sorted({host for host, found in seen if not found}))
+    require(
+        not blind, f"{folder} is not shared with the executors on {blind}; give --out on storage that all hosts see"
+    )
+
+
+def capacity_for(spark: SparkSession, servers: int) -> int:
+    """The memory that each of a job's own servers would have."""
+    if runs_locally(spark):
+        return local_capacity(servers)
+    check_release(spark)
+    hosts = dict(run_tasks(spark, slots(spark), lambda _: (MACHINE, local_capacity(1))))
+    return min(hosts.values()) // -(-servers // len(hosts))
+
+
+class Site(NamedTuple):
+    """Where tasks can see each other's files: a host, or one container on it."""
+
+    host: str
+    scratch: str
+
+
+class ExecutorServers:
+    """Servers that tasks start and leave running, so that they take no slot. They end with the coordinator."""
+
+    def __init__(self, spark: SparkSession, link: TierLink, count: int) -> None:
+        self._spark, self._link, self._count = spark, link, count
+        self._folder = f"psembed-servers-{uuid.uuid4().hex}"
+
+    def ensure(self, tier: Tier) -> None:
+        """Start servers until the tier has enough, evenly over the hosts. Spark may not place a task on each."""
+        link, folder = self._link, self._folder
+        for _ in range(LAUNCH_ROUNDS):
+            running = Counter(host_of(server.name) for server in tier.status().map.servers)
+            if running.total() >= self._count:
+                return
+            sites = set(run_tasks(self._spark, slots(self._spark), lambda _: _site(link)))
+            hosts = {site.host: site for site in sorted(sites)}
+            wanted = Counter({host: running[host] for host in hosts})
+            for _ in range(self._count - running.total()):
+                wanted[min(wanted, key=wanted.__getitem__)] += 1
+            shares = {hosts[host]: share for host, share in wanted.items()}
+            run_tasks(self._spark, slots(self._spark), partial(_launch, link, folder, shares))
+        if not tier.status().map.servers:
+            raise TierError("no server could be started on the executors' hosts")
+
+
+def _site(link: TierLink) -> Site:
+    """The host is this machine's address on the way to the coordinator. Connecting a UDP socket sends nothing."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host_of(link.address), 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return Site(probe.getsockname()[0], tempfile.gettempdir())
+    except OSError as error:
+        raise TierError(f"the executor on {MACHINE} cannot reach {link.address}: {error}") from None
+
+
+def _launch(link: TierLink, name: str, shares: dict[Site, int], _: int) -> None:
+    """Start those of this site's servers that are not running. Each holds a lock for as long as it lives."""
+    site, started = _site(link), []
+    folder = Path(site.scratch, name)
+    for number in range(shares.get(site, 0)):
+        folder.mkdir(0o700, exist_ok=True)
+        with (folder / f"server-{number}").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            arguments = {
+                "coordinator": link.address,
+                "capacity": local_capacity(shares[site]),
+                "threads": SERVER_THREADS,
+                "orphaned_after": ORPHANED_AFTER_SECONDS,
+            }
+            options = {"stdin": subprocess.DEVNULL, "pass_fds": [lock.fileno()]}
+            started.append(spawn("server", Endpoint(site.host), link.access, folder, arguments, **options))
+    with link.connect() as tier:
+        wait_until_joined(tier, started, folder)

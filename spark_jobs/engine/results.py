@@ -1,0 +1,96 @@
+"""Writes a table of scores for the user: as Parquet, or as CSV if its name says so."""
+
+import csv
+import io
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pyspark.sql import DataFrame, Observation
+from pyspark.sql import functions as F
+from pyspark.sql.types import NumericType
+
+from psembed.errors import require
+from psembed.runs.storage.places import LocalPlace, Place
+from psembed.spark_jobs.engine.executors import check_shared
+from psembed.spark_jobs.engine.parquet import write_parquet
+from psembed.spark_jobs.engine.tasks import task_errors
+from psembed.spark_jobs.sources.values import NUMBER
+
+log = logging.getLogger(__name__)
+
+_FORMULA = rf"^(?!{NUMBER}$)'*[-+=@\t\r]"  # the apostrophes make the escape one that can be undone
+_CSV = {"escape": '"', "ignoreLeadingWhiteSpace": "false", "ignoreTrailingWhiteSpace": "false"}
+
+
+def require_new(place: Place) -> None:
+    require(not place.exists(), f"{place} exists; remove it, or give --to a new name")
+
+
+def write_result(frame: DataFrame, to: Place) -> None:
+    """A local result appears whole or not at all. Elsewhere it is a folder, which Spark marks with `_SUCCESS`."""
+    require_new(to)
+    as_csv = to.uri.lower().endswith(".csv")
+    with _draft(frame, to) as draft:
+        if not as_csv:
+            write_parquet(frame, draft, floats=False)
+        elif isinstance(draft, LocalPlace):
+            parts = LocalPlace(draft.path.with_name("parts"))
+            _write_csv(frame, parts, header=False)
+            _join_parts(frame.columns, parts.path, draft.path)
+        else:
+            _write_csv(frame, draft, header=True)
+    log.info("wrote %s", to)
+
+
+@contextmanager
+def _draft(frame: DataFrame, to: Place) -> Iterator[Place]:
+    if not isinstance(to, LocalPlace):
+        try:
+            yield to
+        except BaseException:
+            to.remove()
+            raise
+        return
+    scratch = LocalPlace(to.path.with_name(f".psembed-{uuid.uuid4().hex}"))
+    scratch.make_folder()
+    try:
+        check_shared(frame.sparkSession, scratch)
+        yield scratch / "result"
+        require_new(to)
+        (scratch.path / "result").rename(to.path)
+    finally:
+        scratch.remove()
+
+
+def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    plain = frame.toDF(*(f"c{i}" for i in range(len(frame.columns))))
+    texts = {f.name: F.col(f.name).cast("string") for f in plain.schema if not isinstance(f.dataType, NumericType)}
+    seen = Observation()
+    risky = sum((F.count_if(text.rlike(_FORMULA)) for text in texts.values()), F.count_if(F.lit(False)))
+    safe = plain.observe(seen, risky.alias("cells")).withColumns(
+        {name: F.regexp_replace(text, _FORMULA, "'$0") for name, text in texts.items()}
+    )
+    with task_errors():
+        (safe.toDF(*_header(frame.columns)) if header else safe).write.options(**_CSV).csv(folder.uri, header=header)
+    if cells := seen.get["cells"]:
+        log.warning("%s cells start like a formula, and were given a leading '; Parquet keeps them exact", f"{cells:,}")
+
+
+def _header(columns: list[str]) -> list[str]:
+    return [re.sub(_FORMULA, r"'\g<0>", name) for name in columns]
+
+
+def _join_parts(columns: list[str], parts: Path, file: Path) -> None:
+    header = io.StringIO()
+    csv.writer(header, lineterminator="\n").writerow(_header(columns))
+    with file.open("wb") as whole:
+        whole.write(header.getvalue().encode())
+        for path in sorted(parts.glob("part-*")):
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, whole)

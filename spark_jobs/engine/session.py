@@ -1,0 +1,106 @@
+"""The Spark session that the command runs on."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import psutil
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
+from psembed.errors import InputError
+from psembed.spark_jobs.engine.tasks import run_tasks
+
+TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
+_JVM_FLAGS = [
+    "-XX:+IgnoreUnrecognizedVMOptions",
+    "-XX:+UseParallelGC",
+    "-XX:-UsePerfData",
+    # Spark loads some 20,000 classes of its own, which need no checking.
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+    # The optimising compiler is for the loops over rows. By default it spends more on the planner than it saves.
+    "-XX:Tier4InvocationThreshold=150000",
+    "-XX:Tier4MinInvocationThreshold=20000",
+    "-XX:Tier4CompileThreshold=300000",
+    "-XX:Tier4BackEdgeThreshold=300000",
+]
+_GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
+
+
+def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
+    """Start local Spark with one slot a worker, or join the session that spark-submit has set up."""
+    for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+        logging.getLogger(name).disabled = not verbose
+    if "PYSPARK_GATEWAY_PORT" in os.environ:
+        return _join_submitted(verbose)
+    _require_java()
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    heap = max(1024, psutil.virtual_memory().total // 4 >> 20)
+    config = {
+        "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
+        "spark.driver.memory": f"{heap}m",
+        "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
+        "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
+        "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
+        "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC
+        "spark.sql.ui.explainMode": "simple",
+        "spark.sql.execution.combineAdjacentAggregation": "true",
+        "spark.sql.inMemoryColumnarStorage.compressed": "false",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.shuffle.partitions": str(min(workers, os.cpu_count() or 1) * 2),
+        "spark.sql.session.timeZone": "UTC",
+        "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
+        "spark.python.sql.dataFrameDebugging.enabled": "false",
+    }
+    fresh = SparkSession.getActiveSession() is None
+    with nullcontext() if verbose else _silent_children():
+        spark = SparkSession.builder.appName("psembed").config(map=dict(config)).getOrCreate()
+    if fresh:
+        threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
+    return spark
+
+
+def _start_workers(spark: SparkSession) -> None:
+    """Have Python's workers and Spark's classes load on another core, while the driver plans its first job."""
+    with suppress(Exception):  # a command may end first, and one that needs a worker reports for itself
+        run_tasks(spark, 1, int)
+
+
+def _join_submitted(verbose: bool) -> SparkSession:
+    """The master and the config are the submitter's. Only the driver's log is quietened, unless they set its level."""
+    SparkContext._ensure_initialized()
+    quiet = not verbose and not SparkConf().contains("spark.log.level")
+    return SparkSession.builder.config(map={"spark.log.level": "OFF"} if quiet else {}).getOrCreate()
+
+
+@contextmanager
+def _silent_children() -> Iterator[None]:
+    """Processes started in the block write their errors to a nameless file. No logging setting quiets the JVM."""
+    with tempfile.TemporaryFile() as sink:
+        ours = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        except PySparkRuntimeError:
+            sink.seek(0)
+            said = " ".join(sink.read(400).decode(errors="replace").split())
+            raise InputError(f"Spark did not start ({said}); it needs Java 17 or later: {_GET_JAVA}") from None
+        finally:
+            os.dup2(ours, 2)
+            os.close(ours)
+
+
+def _require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(f"{home}/bin/java" if home else "java"):
+        where = f"JAVA_HOME ({home}) holds no bin/java" if home else "there is no java on the PATH"
+        raise InputError(f"Spark needs Java 17 or later, and {where}; install it with {_GET_JAVA}")

@@ -1,0 +1,82 @@
+"""A run's checkpoints: a Parquet folder of rows each, and one small file that names the latest whole one."""
+
+import json
+import logging
+import math
+import time
+import uuid
+from typing import Any, NamedTuple
+
+from pyspark.sql import DataFrame, SparkSession
+
+from psembed.errors import require
+from psembed.runs.storage.places import Place
+from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Checkpoint(NamedTuple):
+    rows: DataFrame
+    cursor: dict[str, Any]
+
+
+class Checkpoints:
+    """`identity` is what must be the same for a checkpoint to be of use: the data's fingerprint and the settings."""
+
+    def __init__(self, spark: SparkSession, folder: Place, every: float, identity: dict[str, Any]) -> None:
+        self._spark, self._folder, self.every, self._identity = spark, folder, every, identity
+        self._pointer = folder / "checkpoint.json"
+        self._saved_at = time.monotonic()
+        self._latest()  # refuse another run's checkpoint before any work
+
+    def due(self, early: bool = False) -> bool:
+        """With `early`, at once, unless checkpoints are off."""
+        return (early and self.every < math.inf) or time.monotonic() - self._saved_at >= self.every
+
+    def save(self, rows: DataFrame, cursor: dict[str, Any]) -> None:
+        """`cursor` says, in JSON, how far the work has come."""
+        name = f"rows-{uuid.uuid4().hex[:8]}"
+        write_parquet(rows, self._folder / name)
+        record = {
+            "format": FORMAT,
+            "rows": name,
+            "files": self._files(name),
+            "identity": self._identity,
+            "cursor": cursor,
+        }
+        self._pointer.replace(json.dumps(record))
+        for older in self._folder.names():
+            if older.startswith("rows-") and older != name:
+                (self._folder / older).remove()
+        self._saved_at = time.monotonic()
+        log.info("saved a checkpoint in %s", self._folder)
+
+    def load(self) -> Checkpoint | None:
+        record = self._latest()
+        self._saved_at = time.monotonic()
+        return (
+            Checkpoint(read_parquet(self._spark, self._folder / record["rows"]), record["cursor"]) if record else None
+        )
+
+    def _files(self, rows: str) -> int:
+        return sum(name.endswith(".parquet") for name in (self._folder / rows).names())
+
+    def _latest(self) -> dict[str, Any] | None:
+        if not self._pointer.exists():
+            return None
+        record = json.loads(self._pointer.read())
+        require(
+            record["format"] == FORMAT, f"{self._pointer} has format {record['format']}; this psembed reads {FORMAT}"
+        )
+        changed = [name for name, value in record["identity"].items() if self._identity.get(name) != value]
+        require(
+            not changed,
+            f"{self._folder} holds a checkpoint that differs in: {', '.join(changed)}; "
+            "choose another --run-id, or delete that folder to start again",
+        )
+        whole = self._files(record["rows"]) == record["files"]
+        require(whole, f"the checkpoint in {self._folder} has lost files; delete that folder to start again")
+        return record

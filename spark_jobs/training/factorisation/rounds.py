@@ -1,0 +1,149 @@
+"""The driver's side of factorisation: rounds of Spark tasks that each turn the cached shards into the next ones.
+
+A task that is run again, after a failure or to rebuild a lost shard, starts from the shard as it was before the
+round and goes through the same clocks. The table skips the pushes that it has, so only the users are trained again.
+"""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import RDD, StorageLevel
+from pyspark.sql import DataFrame
+
+from psembed.learning.factorisation.recipe import Recipe
+from psembed.learning.factorisation.shard import Shard
+from psembed.learning.skipgram.loss import diverged
+from psembed.psserver.client.tables import Table
+from psembed.spark_jobs.engine.tasks import TierLink
+from psembed.spark_jobs.training.checkpoints import Checkpoint, Checkpoints
+from psembed.spark_jobs.training.factorisation.ratings import Ratings
+from psembed.spark_jobs.training.factorisation.state import load_items, make_shards, model_state
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 256 << 20
+SLOW_VALUES_PER_SECOND = 10_000_000  # ratings times width, of one task; sizes a round to the time between checkpoints
+MAX_ROUNDS_UNSAVED = 50  # each adds a link to the shards' lineage, and only a checkpoint cuts that
+TOLERATED_ERROR = 1.5  # on the training ratings, where always predicting their mean gives 1
+
+
+def count_shards(ratings: Ratings, width: int, lanes: int) -> int:
+    """Enough that each fits a task's memory. They train in waves of `lanes`."""
+    size = 40 * (ratings.training + ratings.held_out) + 8 * width * ratings.users
+    return lanes * math.ceil(size / SHARD_BYTES / lanes)
+
+
+@dataclass(frozen=True)
+class Round:
+    """Several epochs if all shards train at once, and otherwise one."""
+
+    link: TierLink
+    store: str
+    recipe: Recipe
+    lanes: int
+    epochs: range
+    first_clock: int
+
+    def __call__(self, index: int, shards: Iterable[Shard]) -> list[Shard]:
+        wave, lane = divmod(index, self.lanes)
+        clocks, held = len(self.epochs) * self.recipe.clocks, list(shards)
+        # With no users, go straight to the end, so that no one waits.
+        clock = self.first_clock + wave * clocks + (0 if held else clocks)
+        with (
+            self.link.connect() as tier,
+            # Every row that is read is pushed next, which would only evict it from a cache.
+            Table(tier, self.store).worker(lane, clock=clock, cache=False, stay=True) as worker,
+        ):
+            for shard in held:
+                for epoch in self.epochs:
+                    shard.train(worker, self.recipe, epoch)
+        return held
+
+
+class Factorisation:
+    def __init__(
+        self, ratings: Ratings, recipe: Recipe, link: TierLink, store: str, lanes: int, checkpoints: Checkpoints
+    ) -> None:
+        self._ratings, self._recipe, self._link, self._store = ratings, recipe, link, store
+        self._lanes, self._checkpoints = lanes, checkpoints
+        self._count = count_shards(ratings, recipe.width, lanes)
+        self._epoch_clocks = self._count // lanes * recipe.clocks
+        self._resumed_at = 0
+        self._cached: list[RDD[Shard]] = []  # the last is the model's
+
+    def run(self) -> dict[str, Any]:
+        """Train from the last checkpoint, or from the start, and return the figures for the report."""
+        recipe, saved = self._recipe, self._checkpoints.load()
+        if saved:
+            self._resumed_at = saved.cursor["epoch"]
+            log.info("resuming from the checkpoint after epoch %d of %d", self._resumed_at, recipe.epochs)
+            load_items(self._ratings, saved.rows, self._link, self._store)
+        self._start_from(saved)
+        step, rounds, unsaved = self._epochs_per_round(), 0, 0
+        for first in range(self._resumed_at, recipe.epochs, step):
+            epochs = range(first, min(first + step, recipe.epochs))
+            noise = self._train(epochs)
+            rounds, unsaved = rounds + 1, unsaved + 1
+            if epochs.stop < recipe.epochs and self._checkpoints.due(early=unsaved == MAX_ROUNDS_UNSAVED):
+                self._checkpoints.save(self.state(), {"epoch": epochs.stop, "noise": noise})
+                self._start_from(self._checkpoints.load())  # saving deleted the files that the lineage began with
+                unsaved = 0
+        shape = {"epochs": recipe.epochs, "rounds": rounds, "workers": self._lanes, "shards": self._count}
+        return self._errors() | shape | {"resumed_at_epoch": self._resumed_at}
+
+    def state(self) -> DataFrame:
+        return model_state(self._ratings, self._cached[-1], self._link, self._store)
+
+    def epochs_done(self, table: Table) -> float:
+        """For another thread."""
+        return self._resumed_at + table.clock() / self._epoch_clocks
+
+    def release(self, keep: int = 0) -> None:
+        while len(self._cached) > keep:
+            self._cached.pop(0).unpersist()
+
+    def _start_from(self, saved: Checkpoint | None) -> None:
+        rows, noise = (saved.rows, saved.cursor["noise"]) if saved else (None, 1.0)
+        self.release()
+        self._keep(make_shards(self._ratings, self._count, self._recipe, rows, noise))
+
+    def _keep(self, shards: RDD[Shard]) -> RDD[Shard]:
+        self._cached.append(shards.persist(StorageLevel.MEMORY_AND_DISK))
+        return shards
+
+    def _epochs_per_round(self) -> int:
+        if self._count > self._lanes:
+            return 1
+        seconds = self._ratings.training / self._count * self._recipe.width / SLOW_VALUES_PER_SECOND
+        return max(1, int(min(self._recipe.epochs, self._checkpoints.every / max(seconds, 0.1))))
+
+    def _train(self, epochs: range) -> float:
+        """Returns the shards' mean noise."""
+        first_clock = (epochs.start - self._resumed_at) * self._epoch_clocks
+        work = Round(self._link, self._store, self._recipe, self._lanes, epochs, first_clock)
+        trained, noises = self._keep(self._cached[-1].mapPartitionsWithIndex(work)), list[float]()
+        for first in range(0, self._count, self._lanes):
+            wave = list(range(first, first + self._lanes))
+            noises += trained.context.runJob(trained, lambda shards: [shard.noise for shard in shards], wave)
+        self.release(keep=1)
+        return sum(noises) / len(noises)
+
+    def _errors(self) -> dict[str, float | None]:
+        ratings, link, store = self._ratings, self._link, self._store
+
+        def measure(shard: Shard) -> tuple[float, float]:
+            with link.connect() as tier:
+                table = Table(tier, store)
+                return shard.squared_error(table, shard.training), shard.squared_error(table, shard.held_out)
+
+        training, held_out = map(sum, zip(*self._cached[-1].map(measure).collect(), strict=True))
+        error = math.sqrt(training / ratings.training)
+        if not error <= TOLERATED_ERROR:
+            raise diverged(f"its error is {error:.3g} times that of always predicting the mean rating")
+        return {
+            "training_rmse": ratings.scale * error,
+            "held_out_rmse": ratings.scale * math.sqrt(held_out / ratings.held_out) if ratings.held_out else None,
+        }

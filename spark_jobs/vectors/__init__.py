@@ -1,0 +1,1 @@
+"""Vectors as DataFrames: from the tier, and from a published run."""

@@ -1,0 +1,81 @@
+"""The algorithms' parts on a real tier, with loops in place of Spark."""
+
+import uuid
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from psembed.learning.adjacency import Block
+from psembed.learning.skipgram.lane import Lane
+from psembed.learning.skipgram.profile import Profile
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.struc2vec.layers import Layers
+from psembed.learning.struc2vec.sequences import BINS, DegreeSequences
+from psembed.learning.walks.edges import PIECE_EDGES, EdgeSampler
+from psembed.psserver.client.graph import GraphClient, push_lists
+from psembed.psserver.wire.tier_pb2 import GraphSpec, StoreSpec
+from psembed.spark_jobs.training.corpus import GraphWalks
+from tests.graphs import new_slices
+
+
+def new_graph(job, shape):
+    return job.create_store(uuid.uuid4().hex, StoreSpec(partitions=2, replicas=1, graph=shape))
+
+
+def sweep_over(tier, matrix, repeats=1):
+    """A sweep over two blocks, each of which is worked on `repeats` times, as by a task that is retried."""
+    matrix, blocks = csr_array(matrix, dtype=np.float32), []
+    for nodes in np.array_split(np.arange(matrix.shape[0]), 2):
+        either = (matrix + matrix.T).tocsr()[nodes]
+        counts, others = np.diff(either.indptr), either.indices
+        own = np.repeat(nodes, counts)
+        blocks.append(Block(nodes, counts, others, matrix[own, others], matrix[others, own]))
+    return lambda work: sum([work(tier, block) for _ in range(repeats)][-1] for block in blocks)
+
+
+def edge_sampler(job, strengths, groups=3):
+    nodes = np.argsort(np.arange(len(strengths)) % groups, kind="stable")
+    store = new_graph(job, GraphSpec(nodes=groups, entries=len(nodes), weighted=True, listed=len(nodes)))
+    client = GraphClient(job.tier, store)
+    client.push_degrees(np.arange(groups), np.bincount(nodes % groups), np.zeros(groups, bool))
+    push_lists(client, [[nodes % groups, nodes, np.maximum(strengths[nodes], 1e-300)]])
+    client.seal()
+    shares = np.bincount(nodes % groups, strengths[nodes]) / strengths.sum()
+    return EdgeSampler(2 * PIECE_EDGES, 1, 1, 0, store, tuple(shares))
+
+
+def multilayer(job, matrix, count):
+    """The degree sequences, and the stores of the multilayer graph and of the peers."""
+    layers, stores = (
+        Layers(matrix.shape[0], count),
+        [new_slices(job, matrix.shape[0], BINS, 1) for _ in range(0, count, 2)],
+    )
+    sequences = DegreeSequences(tuple(slices.store for slices in stores), count, int(matrix.sum(axis=1).max()))
+    sequences.fill(sweep_over(job.tier, matrix))
+    graphs = tuple(new_graph(job, shape) for shape in layers.shapes())
+    clients, means = [GraphClient(job.tier, store) for store in graphs], layers.mean_weights(job.tier, sequences)
+    for block in range(layers.blocks):
+        layers.push_degrees(graphs, job.tier, block)
+    for block in range(layers.blocks):
+        layers.push_entries(sequences, means, graphs, job.tier, block)
+    assert [client.seal() for client in clients] == [(shape.nodes, shape.entries) for shape in layers.shapes()]
+    return sequences, *graphs
+
+
+def train(job, store, walker, walks, type_sizes, make_lane=Lane, dim=32, window=5, in_flight=None):
+    """One lane's training. Returns U and V."""
+    sample = walker.walk(GraphClient(job.tier, store), 0, min(walks, 4000), enter_sinks=True)
+    profile = Profile.from_sample(*sample, walks, type_sizes)
+    recipe = Recipe(
+        window,
+        0.2,
+        walker.seed,
+        in_flight or 2 * sum(type_sizes),
+        walker.length,
+        profile.bounds,
+        profile.noise_shares(),
+    )
+    slices, (hubs, history) = new_slices(job, sum(type_sizes), dim), profile.damping(recipe.in_flight)
+    slices.write(hubs, None, history)
+    GraphWalks(None, store, walker, walks, type_sizes).train_lane(job.tier, make_lane(slices.store, recipe, 0, 1, 0, 1))
+    return slices.read(np.arange(slices.nodes))[0]

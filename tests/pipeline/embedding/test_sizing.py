@@ -1,0 +1,32 @@
+import pytest
+
+from psembed.errors import InputError
+from psembed.pipeline.algorithms.skipgram import skipgram_needs
+from psembed.pipeline.cli.progress import Reading, describe
+from psembed.pipeline.embedding.sizing import Capacity, require_fit, server_bytes
+from psembed.pipeline.settings.schema import Settings
+from psembed.psserver.specs import MAX_NODES
+
+
+def needs(nodes, servers, **settings):
+    return skipgram_needs(Settings(servers=servers, **settings), nodes, nodes * 800, 80, servers, 8)
+
+
+@pytest.mark.parametrize(("servers", "replicas"), [(1, 1), (2, 1), (4, 2)])
+def test_twenty_million_nodes_are_sized_before_loading(servers, replicas):
+    matrices = 20_000_000 * 128 * 2 * 4 * replicas / servers
+    wanted = needs(20_000_000, servers, replicas=replicas)
+    assert matrices < server_bytes(wanted, servers) < 1.1 * matrices
+    require_fit(wanted, Capacity(servers, int(1.1 * matrices)), replicas)
+    with pytest.raises(InputError, match="does not fit"):
+        require_fit(wanted, Capacity(servers, int(matrices)), replicas)
+
+
+def test_too_many_nodes_are_refused():
+    with pytest.raises(InputError, match=f"{MAX_NODES:,} nodes"):
+        server_bytes(needs(2**31, 8), 8)
+
+
+def test_progress_gives_the_rate_and_the_time_left():
+    text = describe(Reading(0.3, 3e6, "tokens", "loss 0.5"), Reading(0.1, 1e6, "tokens"), 20)
+    assert text == "100,000 tokens/s, 0:01:10 left, loss 0.5"

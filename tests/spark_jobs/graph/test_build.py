@@ -1,0 +1,156 @@
+"""From rows to lists on the tier, in real Spark."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from psembed.errors import InputError
+from psembed.learning.walks.walker import Walker
+from psembed.spark_jobs.engine.tasks import TierLink
+from psembed.spark_jobs.graph.build import build_graph
+from psembed.spark_jobs.graph.push import graph_spec, push_graph
+from psembed.spark_jobs.graph.walk_table import walk_table
+from psembed.spark_jobs.sources.edges import read_edges
+from psembed.spark_jobs.sources.settings import SourceSettings
+
+
+@pytest.fixture
+def graph_of(spark, tmp_path):
+    made = []
+
+    def build(rows, directed=False, repeats="sum", **settings):
+        if isinstance(rows, str):
+            path = tmp_path / f"edges{len(made)}.csv"
+            header = "src,dst,weight" if rows.split(";")[0].count(",") == 2 else "src,dst"
+            path.write_text("\n".join([header, *rows.split("; ")]) + "\n")
+            rows = [str(path)]
+        table = read_edges(spark, rows, SourceSettings(**settings))
+        try:
+            made.append(build_graph(table, directed, repeats))
+        finally:
+            table.release()
+        return made[-1]
+
+    yield build
+    for graph in made:
+        graph.release()
+
+
+@pytest.fixture
+def walks_of(spark, job):
+    def walk(graph, walker, per_node=1, servers=1):
+        link = TierLink(spark, job.tier.address, 60)
+        store = job.create_store(f"graph{id(graph)}", graph_spec(graph, servers, 1))
+        push_graph(graph, link, store)
+        return walk_table(graph.nodes, link, store, walker, graph.nodes.count * per_node).collect()
+
+    return walk
+
+
+def arcs_of(graph):
+    return {(row.key, row.other): row.outward for row in graph.pairs.collect() if row.outward}
+
+
+def test_sinks_end_walks_and_a_source_is_a_node(graph_of, walks_of):
+    graph = graph_of("47800587,1; 1,2", directed=True)
+    assert [graph.facts[name] for name in ("nodes", "edges", "sinks")] == [3, 2, 1]
+    walks = sorted(row.walk for row in walks_of(graph, Walker(5, 1, 1, 0)))
+    assert walks == [["1", "2"], ["2"], ["47800587", "1", "2"]]
+
+
+def test_loops_and_zero_weights_are_dropped_and_counted_with_the_nodes_that_they_leave_alone(graph_of):
+    graph = graph_of("a,a,1; a,b,0; a,c,0; b,c,1; z,z,2; b,b,0")
+    assert arcs_of(graph) == {("b", "c"): 1, ("c", "b"): 1}
+    assert graph.facts["rows"] == {"read": 6, "used": 1, "merged": 0, "dropped": {"self_loop": 3, "zero_weight": 2}}
+    assert (graph.nodes.count, graph.facts["nodes_left_out"]) == (2, 2)
+
+
+def test_an_input_with_no_edge_left_is_refused(graph_of):
+    with pytest.raises(InputError, match=r"edges0\.csv: no edge is left, after 1 self loops and 1 zero weights"):
+        graph_of("a,a,1; a,b,0")
+
+
+def test_unweighted_repeats_add_up_unless_asked_not_to(graph_of):
+    assert arcs_of(graph_of("a,b; a,b; a,c; b,a")) == {("a", "b"): 3, ("b", "a"): 3, ("a", "c"): 1, ("c", "a"): 1}
+    assert not graph_of("a,b; a,b; a,c; b,a", repeats="max").weighted
+
+
+@pytest.mark.parametrize(("seed", "directed", "repeats"), [(0, False, "mean"), (1, True, "sum"), (2, True, "max")])
+def test_random_rows_give_the_graph_that_the_rules_say(spark, graph_of, seed, directed, repeats):
+    random = np.random.default_rng(seed)
+    rows = [(int(a), int(b), float(w)) for a, b, w in random.integers([30, 36, 4], size=(200, 3))]
+    graph = graph_of(spark.createDataFrame(rows, "src long, dst long, weight double"), directed, repeats)
+    weights = defaultdict(list)
+    for a, b, weight in (row for row in rows if row[0] != row[1] and row[2]):
+        for arc in [(a, b)] if directed else [(a, b), (b, a)]:
+            weights[arc].append(weight)
+    merge = {"sum": sum, "max": max, "mean": np.mean}[repeats]
+    assert arcs_of(graph) == pytest.approx({arc: merge(values) for arc, values in weights.items()})
+    account = graph.facts["rows"]
+    assert account["used"] == len(weights) // (1 if directed else 2)
+    assert account["used"] + account["merged"] + sum(account["dropped"].values()) == account["read"] == 200
+    nodes = graph.nodes.table.orderBy("index").collect()
+    assert [node["index"] for node in nodes] == list(range(len({end for arc in weights for end in arc})))
+    visits = [sum(merge(values) for arc, values in weights.items() if arc[1] == node.key) for node in nodes]
+    assert (np.diff(visits) < 1e-5).all()
+
+
+def test_walks_are_the_same_whatever_the_order_and_partitioning_of_rows(spark, graph_of, walks_of):
+    random, walker = np.random.default_rng(0), Walker(10, 0.5, 2, 7)
+    rows = [(f"n{a}", f"n{b}", (w + 1) / 10) for a, b, w in random.integers([40, 40, 9], size=(500, 3)).tolist()]
+    graphs = [
+        graph_of(spark.createDataFrame(ordered, "src string, dst string, weight double").repartition(parts))
+        for ordered, parts in ((rows, 1), (rows[::-1], 5))
+    ]
+    first, second = (sorted(walks_of(graph, walker, 3, servers)) for graph, servers in zip(graphs, (1, 3), strict=True))
+    assert first == second
+    assert len(first) == 120
+    assert graphs[0].nodes.fingerprint == graphs[1].nodes.fingerprint
+    assert {step for row in first for step in pairwise(row.walk)} <= set(arcs_of(graphs[0]))
+
+
+def test_the_order_of_a_sum_never_changes_the_indexes(graph_of):
+    orders = [(0.1, 0.2, 0.7), (0.7, 0.2, 0.1), (0.5, 0.25, 0.25)]
+    indexes = []
+    for weights in (orders, orders[::-1]):
+        rows = "; ".join(f"s,{node},{w}" for node, own in zip("abc", weights, strict=True) for w in own)
+        indexes.append({row.key: row["index"] for row in graph_of(rows, directed=True).nodes.table.collect()})
+    assert indexes[0] == indexes[1]
+
+
+def test_walks_follow_the_weights_that_were_read(graph_of, walks_of):
+    walks = walks_of(graph_of("a,b,1; a,c,3; a,d,1e-30", directed=True), Walker(2, 1, 1, 0), 2000)
+    steps = Counter(row.walk[1] for row in walks if row.walk[0] == "a")
+    assert steps.keys() == {"b", "c"}
+    assert steps["c"] / 2000 == pytest.approx(0.75, abs=0.04)
+
+
+def test_types_number_apart_and_travel_with_the_walks(graph_of, walks_of):
+    graph = graph_of("42,42; 42,7", src_type="user", dst_type="item")
+    assert graph.facts["node_types"] == {"item": 2, "user": 1}
+    assert graph.nodes.table.where("index = 2").first().key == ("user", "42")
+    for row in walks_of(graph, Walker(4, 1, 1, 0)):
+        assert row.types in (["user", "item"] * 2, ["item", "user"] * 2)
+
+
+def test_a_nodes_fingerprint_changes_with_its_edges_alone(graph_of):
+    before, after = (
+        {row.key: row.fingerprint for row in graph_of(rows).nodes.table.collect()}
+        for rows in ("a,b,1; b,c,1; c,d,1; e,f,1", "f,e,2; c,b,1; a,b,1; c,d,1; d,x,1")
+    )
+    assert {key for key in before if before[key] != after[key]} == {"d", "e", "f"}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("collegemsg", {"directed": True}, (59_835, 20_296, 1_899, 0)),
+        ("ppi", {}, (38_739, 37_845, 3_860, 30)),
+        ("movietweetings", {"src_type": "user", "dst_type": "movie"}, (100_000, 99_988, 27_059, 1)),
+    ],
+)
+def test_published_counts_are_accounted_for(data, graph_of, name, settings, expected):
+    facts = graph_of([str(data / name / "edges.tsv.gz")], **settings).facts
+    assert (facts["rows"]["read"], facts["edges"], facts["nodes"], facts["nodes_left_out"]) == expected

@@ -1,0 +1,42 @@
+"""The commands of docs/tutorial.md, as they stand there, but for the folder and the shared Spark and tier."""
+
+import glob
+import re
+import shlex
+import subprocess
+import sys
+
+import pandas as pd
+
+from tests.outputs import ROOT
+
+
+def commands(page):
+    """A command ends with its line, unless a quote is open."""
+    script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    return [shlex.split(command) for command in re.findall(r"(?:[^'\n]|'[^']*')+", script)]
+
+
+def test_the_tutorial_goes_from_events_to_scored_recommendations(psembed, offline, tmp_path):
+    page, printed = (ROOT / "docs/tutorial.md").read_text(), {}
+    for program, *words in commands(page.replace("out/shop", str(tmp_path))):
+        words = [name for word in words for name in sorted(glob.glob(word)) or [word]]
+        if program == "psembed":
+            printed[words[0]] = (psembed if words[0] in ("run", "refresh") else offline)(*words).stdout
+        else:
+            shown = subprocess.check_output([{"python": sys.executable}.get(program, program), *words], cwd=ROOT)
+            assert shown.decode().partition("\n")[0] in page
+    assert list(printed) == ["run", "similar", "fit", "refresh", "recommend", "predict"]
+    with_vectors, without = map(float, re.findall(r"vectors +([\d.]+)", printed["fit"]))
+    assert with_vectors > without + 0.08
+
+    scored = pd.read_csv(tmp_path / "scored.csv")
+    events = pd.concat(map(pd.read_csv, (tmp_path / "events").iterdir()))
+    assert scored.groupby("customer").size().to_dict() == dict.fromkeys(events.customer, 5)
+    assert scored.merge(events, on=["customer", "product"]).empty
+    shelf = {
+        product: place // 8 for place, product in enumerate(pd.read_parquet(tmp_path / "products.parquet")["product"])
+    }
+    liked = scored["product"].map(shelf) == scored.customer.str[1:].astype(int) % 6
+    assert liked.mean() > 0.3  # chance gives under a tenth, since most of a hobby's products have been viewed
+    assert scored.probability[liked].mean() > 2 * scored.probability[~liked].mean()
