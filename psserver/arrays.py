@@ -1,4 +1,4 @@
-"""Arrays as they cross the wire: little-endian bytes, in blocks of bounded size."""
+"""NumPy arrays: as little-endian bytes for the wire, in blocks of bounded size, and scaled to unit rows."""
 
 import sys
 from collections.abc import Iterator
@@ -38,3 +38,8 @@ def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
     """Cut `rows` rows into pieces that each fit a message."""
     size = max(1, BLOCK_BYTES // row_bytes)
     return (slice(first, min(first + size, rows)) for first in range(0, rows, size))
+
+
+def unit_rows(matrix: np.ndarray) -> np.ndarray:
+    """Each row (the last axis) scaled to length 1. A row of zeros stays zero."""
+    return matrix / np.linalg.norm(matrix, axis=-1, keepdims=True).clip(1e-30)
