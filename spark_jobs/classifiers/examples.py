@@ -14,9 +14,9 @@ from pyspark.sql import types as T
 from psembed.errors import require
 from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, count_verdicts, measure, refusal, with_example
 from psembed.spark_jobs.sources.columns import by_name, column_list, find_column
+from psembed.spark_jobs.sources.dialect import OneColumnError
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
-from psembed.spark_jobs.sources.layout import OneColumnError
 from psembed.spark_jobs.sources.names import DST_TYPES, NODE_TYPES, SRC_TYPES
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table

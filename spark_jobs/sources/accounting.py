@@ -1,4 +1,4 @@
-"""Counts what became of every row in one Spark job, and words the refusal of bad rows."""
+"""Counts the kept and the dropped rows in one Spark job, and builds the error for bad rows."""
 
 from collections import Counter
 from collections.abc import Mapping

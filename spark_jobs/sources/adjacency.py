@@ -5,7 +5,7 @@ import re
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from psembed.spark_jobs.sources.layout import PLAIN_COMMENT, SPACES, given_delimiter
+from psembed.spark_jobs.sources.dialect import PLAIN_COMMENT, SPACES, given_delimiter
 from psembed.spark_jobs.sources.table import Field, Table
 
 

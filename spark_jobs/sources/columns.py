@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.layout import is_value
+from psembed.spark_jobs.sources.dialect import is_value
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table
 

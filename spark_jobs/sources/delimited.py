@@ -8,9 +8,9 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError
+from psembed.spark_jobs.sources.dialect import DELIMITERS, PLAIN_COMMENT, SPACED_FIELD, SPACES, Dialect, detect_dialect
 from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 from psembed.spark_jobs.sources.formats import extension
-from psembed.spark_jobs.sources.layout import DELIMITERS, PLAIN_COMMENT, SPACED_FIELD, SPACES, Layout, detect_layout
 from psembed.spark_jobs.sources.lines import Head, read_lines
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table, partition_fields
@@ -22,7 +22,7 @@ _WIDEST_PLAIN = 8
 
 @dataclass
 class _Group:
-    """Files of one layout."""
+    """Files of one dialect."""
 
     name: str  # of the first
     files: list[str] = field(default_factory=list)
@@ -33,35 +33,35 @@ class _Group:
 def read_delimited(
     spark: SparkSession, listing: Listing, heads: Iterable[Head], settings: SourceSettings
 ) -> list[Table]:
-    """One table for each layout among the files, so that part files are matched by their own headers."""
-    groups: dict[Layout, _Group] = {}
+    """One table for each dialect among the files, so that part files are matched by their own headers."""
+    groups: dict[Dialect, _Group] = {}
     for head in heads:
-        if layout := detect_layout(head.file, head.name, head.lines, settings):
-            group = groups.setdefault(layout, _Group(head.name))
+        if dialect := detect_dialect(head.file, head.name, head.lines, settings):
+            group = groups.setdefault(dialect, _Group(head.name))
             group.files.append(head.file)
-            group.rows += layout.rows[: _SAMPLE_ROWS - len(group.rows)]
-            group.preamble |= layout.preamble
-            if settings.format == "auto" and not layout.header:
-                _refuse_adjacency_lists(head.file, head.name, layout)
+            group.rows += dialect.rows[: _SAMPLE_ROWS - len(group.rows)]
+            group.preamble |= dialect.preamble
+            if settings.format == "auto" and not dialect.header:
+                _refuse_adjacency_lists(head.file, head.name, dialect)
         elif not head.whole:
             raise InputError(
                 f"{head.name}: no row ends within the first {HEAD_BYTES:,} bytes, and an id has at most "
                 f"{MAX_ID_BYTES:,}; for adjacency lists pass --format adjacency"
             )
-    if len(groups) > 1 and any(layout.header is None for layout in groups):
+    if len(groups) > 1 and any(dialect.header is None for dialect in groups):
         first, second = list(groups.values())[:2]
         raise InputError(
             f"{listing.name}: {first.name} and {second.name} differ in header, delimiter or number of columns; "
             "give every file a header, or make them alike"
         )
     return [
-        _table(spark, listing, layout, group, listing.name if len(groups) == 1 else group.name, settings)
-        for layout, group in groups.items()
+        _table(spark, listing, dialect, group, listing.name if len(groups) == 1 else group.name, settings)
+        for dialect, group in groups.items()
     ]
 
 
 def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
-    """Add the strings `c0`, `c1`..., and `misfit`, which is not null where a line has another number of fields.
+    """Add the strings `c0`, `c1`..., and `malformed`, which is not null where a line has another number of fields.
 
     A line that is `plain` is only cut at its delimiters, which is several times faster than the CSV parser.
     Each field is then sought from the start of the line, so wide lines are never plain.
@@ -71,13 +71,13 @@ def split_lines(lines: DataFrame, delimiter: str, width: int) -> DataFrame:
     if delimiter == SPACES:
         text, delimiter = F.array_join(F.regexp_extract_all(text, F.lit(SPACED_FIELD), 0), "\t"), "\t"
         cut = F.replace(cut, F.lit(" "), F.lit("\t"))
-    schema = ", ".join(f"{key} string" for key in (*(f"c{i}" for i in range(width)), "misfit"))
+    schema = ", ".join(f"{key} string" for key in (*(f"c{i}" for i in range(width)), "malformed"))
     options = {
         "sep": delimiter,
         "escape": '"',
         "ignoreLeadingWhiteSpace": "true",
         "ignoreTrailingWhiteSpace": "true",
-        "columnNameOfCorruptRecord": "misfit",
+        "columnNameOfCorruptRecord": "malformed",
     }
     # `inline` parses a line once, however many of its fields are used.
     parsed = lines.select("*", F.inline(F.array(F.when(~F.col("plain"), F.from_csv(text, schema, options)))))
@@ -95,61 +95,61 @@ def _plain_row(delimiter: str, width: int) -> str:
 
 
 def _table(
-    spark: SparkSession, listing: Listing, layout: Layout, group: _Group, name: str, settings: SourceSettings
+    spark: SparkSession, listing: Listing, dialect: Dialect, group: _Group, name: str, settings: SourceSettings
 ) -> Table:
-    frame = split_lines(read_lines(spark, listing, group.files, settings.encoding), layout.delimiter, layout.width)
-    columns = layout.header or [str(position + 1) for position in range(layout.width)]
-    separator = DELIMITERS.get(layout.delimiter, repr(layout.delimiter))
+    frame = split_lines(read_lines(spark, listing, group.files, settings.encoding), dialect.delimiter, dialect.width)
+    columns = dialect.header or [str(position + 1) for position in range(dialect.width)]
+    separator = DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))
     table = Table(
         name,
-        frame.withColumn("verdict", _verdict(layout, group.preamble)),
+        frame.withColumn("verdict", _verdict(dialect, group.preamble)),
         [Field(column, f"c{i}") for i, column in enumerate(columns)] + partition_fields(listing.partition_keys),
-        f"{'KONECT, ' if layout.konect else ''}{separator}-separated text {'with' if layout.header else 'without'} "
+        f"{'KONECT, ' if dialect.konect else ''}{separator}-separated text {'with' if dialect.header else 'without'} "
         f"a header{f', {len(group.files):,} files' if len(group.files) > 1 else ''}",
         text=True,
-        sample=[row for row in group.rows if len(row) == layout.width],
-        headers=len(group.files) if layout.header_line else 0,
+        sample=[row for row in group.rows if len(row) == dialect.width],
+        headers=len(group.files) if dialect.header_line else 0,
     )
-    if not layout.header:
-        table.unnamed = layout.width
-        table.spaced = layout.delimiter in (SPACES, "\t")
-        first = layout.rows[0]
+    if not dialect.header:
+        table.unnamed = dialect.width
+        table.spaced = dialect.delimiter in (SPACES, "\t")
+        first = dialect.rows[0]
         words = all(len(cell) > 1 and not re.search(r"\d", cell) for cell in first)
-        table.doubtful_first_row = settings.header is None and words and len(first) == layout.width
-    if layout.konect:
-        table.roles = {role: position for role, position in (("weight", 2), ("time", 3)) if position < layout.width}
-        table.symmetric = layout.konect == "sym"
-        table.types = ("left", "right") if layout.konect == "bip" else None  # both sides are numbered from 1
+        table.may_have_header = settings.header is None and words and len(first) == dialect.width
+    if dialect.konect:
+        table.roles = {role: position for role, position in (("weight", 2), ("time", 3)) if position < dialect.width}
+        table.symmetric = dialect.konect == "sym"
+        table.types = ("left", "right") if dialect.konect == "bip" else None  # both sides are numbered from 1
     return table
 
 
-def _verdict(layout: Layout, preamble: set[str]) -> Column:
-    line, misfit = F.col("line"), F.col("misfit").isNotNull()
-    mark = r"[ \t]" if layout.delimiter == SPACES else re.escape(layout.delimiter)
+def _verdict(dialect: Dialect, preamble: set[str]) -> Column:
+    line, malformed = F.col("line"), F.col("malformed").isNotNull()
+    mark = r"[ \t]" if dialect.delimiter == SPACES else re.escape(dialect.delimiter)
     blank = ~F.col("plain") & line.rlike(rf'^(?:[\s,;"]|{mark})*+$')
     verdict = F.when(F.expr("not is_valid_utf8(line)"), "undecodable").when(blank, "blank")
-    if layout.header_line:
-        verdict = verdict.when(line == layout.header_line, "header")
+    if dialect.header_line:
+        verdict = verdict.when(line == dialect.header_line, "header")
     if preamble:
         verdict = verdict.when(line.isin(sorted(preamble)), "comment")
     # Among numbers, `#N/A` is no id, and `# 1 2` and `#1 2` are edges that someone commented out.
-    marked, surely = (r"^\s*[#%]", r"^\s*[#%][\s#%\d]") if layout.numeric_ids else (PLAIN_COMMENT, r"^\s*(##|%%)")
-    comment = F.when(misfit | line.rlike(surely), "comment").otherwise("comment_or_edge")
+    marked, surely = (r"^\s*[#%]", r"^\s*[#%][\s#%\d]") if dialect.numeric_ids else (PLAIN_COMMENT, r"^\s*(##|%%)")
+    comment = F.when(malformed | line.rlike(surely), "comment").otherwise("comment_or_edge")
     verdict = verdict.when(F.col("plain"), None).when(line.rlike(marked), comment)
-    padding = "" if layout.delimiter == SPACES else " *+"
+    padding = "" if dialect.delimiter == SPACES else " *+"
     cell = rf'(?:{padding}"[^"]*+(?:""[^"]*+)*+"{padding}|(?!{padding}")(?:(?!{mark}).)*+)'
     well_quoted = line.rlike(rf"(?s)^{cell}(?:{mark}{cell})*+$")
     left_open = line.rlike(rf'(?s)^(?:{cell}{mark})*+{padding}"[^"]*+(?:""[^"]*+)*+$')
     broken = F.when(left_open, "open_quote").otherwise("broken_quotes")
-    return verdict.when(line.contains('"') & ~well_quoted, broken).when(misfit, "wrong_field_count")
+    return verdict.when(line.contains('"') & ~well_quoted, broken).when(malformed, "wrong_field_count")
 
 
-def _refuse_adjacency_lists(file: str, name: str, layout: Layout) -> None:
-    rows = layout.rows
+def _refuse_adjacency_lists(file: str, name: str, dialect: Dialect) -> None:
+    rows = dialect.rows
     one_line_a_node = len({row[0] for row in rows}) == len(rows)
     ragged = len(set(map(len, rows))) > 1 and max(map(len, rows)) > 2
     whole_numbers = not any("." in cell for row in rows for cell in row[2:])
-    spaced = layout.delimiter in (SPACES, "\t") and not layout.konect
+    spaced = dialect.delimiter in (SPACES, "\t") and not dialect.konect
     if extension(file) in ("adjlist", "adj") or (spaced and one_line_a_node and ragged and whole_numbers):
         raise InputError(
             f"{name} looks like adjacency lists, a node and its neighbours on each line; "

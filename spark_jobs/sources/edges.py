@@ -1,4 +1,4 @@
-"""Reads an input into checked edge rows, with an account of every row that it held."""
+"""Reads an input into validated edges, and counts the rows that were kept and dropped."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, NOT_ROWS, count_verdicts, measure, refusal
 from psembed.spark_jobs.sources.columns import Roles, choose_roles, column_list
+from psembed.spark_jobs.sources.dialect import header_question
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
-from psembed.spark_jobs.sources.layout import header_doubt
 from psembed.spark_jobs.sources.node_types import given_types, read_node_types, refuse_shared_ids
 from psembed.spark_jobs.sources.parsing import RowParser
 from psembed.spark_jobs.sources.sequences import link_events
@@ -25,7 +25,7 @@ from psembed.spark_jobs.sources.times import Period, decayed_weight, show_time
 from psembed.spark_jobs.sources.values import check_id_spelling, check_id_type, common_id_type
 
 _EDGE_COLUMNS = ("src", "dst", "weight", "time", "src_type", "dst_type")
-_ROWS_TO_DOUBT_A_HEADER = 10  # among fewer rows, an edge that touches no other is nothing strange
+_MIN_ROWS_FOR_HEADER_CHECK = 10  # among fewer rows, an edge that touches no other is nothing strange
 
 
 @dataclass
@@ -76,10 +76,10 @@ def read_edges(
         parts = [parser.parse(table, role) for table, role in zip(tables, roles, strict=True)]
         if len({tuple(part.columns) for part in parts}) > 1:
             raise InputError(f"{name}: only some of the inputs give node types; pass --src-type and --dst-type")
-        judged = reduce(DataFrame.union, parts).persist()
-        columns = [column for column in _EDGE_COLUMNS if column in judged.columns]
+        checked = reduce(DataFrame.union, parts).persist()
+        columns = [column for column in _EDGE_COLUMNS if column in checked.columns]
         edges = EdgeTable(
-            rows=judged.where("verdict is null").select(columns),
+            rows=checked.where("verdict is null").select(columns),
             name=name,
             weighted=roles[0].weight is not None or period.half_life is not None,
             typed="src_type" in columns,
@@ -89,10 +89,10 @@ def read_edges(
             rows_kept=0,
             dropped={},
             latest_time=None,
-            cached=[judged],
+            cached=[checked],
         )
         try:
-            _account(edges, judged, tables, roles, settings, period)
+            _account(edges, checked, tables, roles, settings, period)
             if settings.sequences:
                 _link(edges)
             elif not (edges.typed or ends_differ):
@@ -170,7 +170,7 @@ def _measures(tables: list[Table], roles: list[Roles]) -> dict[str, Column]:
             "compact": F.expr("count_if(spelling = 'compact')"),
         }
     for position, table in enumerate(tables):
-        if table.doubtful_first_row:
+        if table.may_have_header:
             words = table.sample[0]
             measures[f"joined{position}"] = F.count_if(F.col("src").isin(words) != F.col("dst").isin(words))
     return measures
@@ -178,35 +178,35 @@ def _measures(tables: list[Table], roles: list[Roles]) -> dict[str, Column]:
 
 def _account(
     edges: EdgeTable,
-    judged: DataFrame,
+    checked: DataFrame,
     tables: list[Table],
     roles: list[Roles],
     settings: SourceSettings,
     period: Period,
 ) -> None:
     """Fill in the counts of `edges`, and refuse an input that they show to be wrong."""
-    counts, values = count_verdicts(judged, _measures(tables, roles))
+    counts, values = count_verdicts(checked, _measures(tables, roles))
     dropped = Counter({verdict: count for verdict, count in counts.items() if verdict not in ("kept", *NOT_ROWS)})
     dropped["repeated_header"] = counts["header"] - sum(table.headers for table in tables)
     edges.dropped, edges.rows_kept = dict(+dropped), counts["kept"]
     edges.rows_read = edges.rows_kept + sum(edges.dropped.values())
 
     if fatal := +Counter({verdict: counts[verdict] for verdict in NEVER_DROPPED}):
-        raise refusal(edges.name, judged, fatal, droppable=False)
+        raise refusal(edges.name, checked, fatal, droppable=False)
     if any(counts[verdict] for verdict in BAD) and (settings.bad_rows == "refuse" or not edges.rows_kept):
-        raise refusal(edges.name, judged, counts, droppable=edges.rows_kept > 0 or settings.bad_rows == "refuse")
+        raise refusal(edges.name, checked, counts, droppable=edges.rows_kept > 0 or settings.bad_rows == "refuse")
     if not edges.rows_read:
         raise InputError(f"{edges.name} has {'a header but ' if counts['header'] else ''}no rows")
-    promised = [table.promised_rows for table in tables if table.promised_rows is not None]
-    if len(promised) == len(tables) and sum(promised) != edges.rows_read:
+    declared = [table.declared_rows for table in tables if table.declared_rows is not None]
+    if len(declared) == len(tables) and sum(declared) != edges.rows_read:
         raise InputError(
-            f"{edges.name}: the size line promises {sum(promised):,} entries and there are {edges.rows_read:,}; "
+            f"{edges.name}: the size line promises {sum(declared):,} entries and there are {edges.rows_read:,}; "
             "the file may be cut short"
         )
     for position, table in enumerate(tables):
         # The names in a header occur in no edge.
-        if values.get(f"joined{position}") == 0 and edges.rows_read >= _ROWS_TO_DOUBT_A_HEADER:
-            raise header_doubt(table.name, table.sample[0])
+        if values.get(f"joined{position}") == 0 and edges.rows_read >= _MIN_ROWS_FOR_HEADER_CHECK:
+            raise header_question(table.name, table.sample[0])
     if roles[0].time:
         _account_for_time(edges, values, period)
     if not edges.rows_kept:

@@ -21,7 +21,7 @@ _UNREADABLE_FILE = re.compile(r"(?:reading file|footer for file:?) (\S+?)\.?(?:\
 
 @contextmanager
 def explained(name: str, any_failure: bool = False) -> Iterator[None]:
-    """Blame the input `name` for what it can cause. Other failures, such as a lost executor, pass through."""
+    """Raise InputError for a failure that the input `name` caused. Others, such as a lost executor, pass through."""
     try:
         yield
     except (PySparkException, Py4JJavaError) as error:

@@ -51,7 +51,7 @@ class Listing:
         return [self.pattern] if len(files) == len(self.files) else [literal(file) for file in files]
 
 
-class Storage:
+class FileSystems:
     """Hadoop's file systems, as the session has them configured."""
 
     def __init__(self, spark: SparkSession) -> None:
@@ -140,9 +140,9 @@ class Storage:
 
 def _partition_keys(base: str, files: list[str]) -> tuple[str, ...]:
     """The keys of the `key=value` folders, if all files lie in such folders and nowhere else."""
-    layouts = {
+    nestings = {
         tuple(folder.partition("=")[0] if "=" in folder else "" for folder in file[len(base) :].split("/")[1:-1])
         for file in files
     }
-    keys = layouts.pop()
-    return keys if all(keys) and not layouts else ()
+    keys = nestings.pop()
+    return keys if all(keys) and not nestings else ()

@@ -10,7 +10,7 @@ _EXPORT = "export its edges as CSV or Parquet"
 _UNPACK = "unpack it first"
 
 # What it is, what to do, its extensions, and how it starts.
-_FOREIGN = [
+_UNSUPPORTED = [
     ("GraphML", _EXPORT, "graphml", rb"\s*(<[?!].*)?<graphml"),
     ("GEXF", _EXPORT, "gexf", rb"\s*(<[?!].*)?<gexf"),
     ("XML or HTML", _EXPORT, "xml html", rb"\s*<(\?xml|!(?i:doctype)|html)"),
@@ -63,7 +63,7 @@ def detect_format(file: str, name: str, head: bytes) -> Format:
     for format, start in _BY_START:
         if re.match(start, head):
             return format
-    for what, advice, extensions, mark in _FOREIGN:
+    for what, advice, extensions, mark in _UNSUPPORTED:
         if suffix in extensions.split() or (mark and re.match(mark, head, re.DOTALL)):
             raise InputError(f"{name} is {what}, not a table that psembed reads; {advice}")
     # Not every codec leaves ORC's first bytes distinct from text, but no text holds a NUL so early.

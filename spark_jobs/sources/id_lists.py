@@ -10,10 +10,10 @@ from psembed.errors import InputError, require
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import NOT_ROWS, measure
 from psembed.spark_jobs.sources.columns import by_name, column_list
+from psembed.spark_jobs.sources.dialect import PLAIN_COMMENT, split
 from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.files import Storage
+from psembed.spark_jobs.sources.files import FileSystems
 from psembed.spark_jobs.sources.inputs import identify, open_files
-from psembed.spark_jobs.sources.layout import PLAIN_COMMENT, split
 from psembed.spark_jobs.sources.lines import ENCODING_ADVICE, read_lines
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Table
@@ -22,7 +22,7 @@ from psembed.spark_jobs.sources.values import check_id_type
 
 def read_id_list(spark: SparkSession, path: str, encoding: str = "UTF-8", column: str = "id") -> DataFrame:
     """Each id once, as text in the one `column`. The frame is cached, and the caller's to release."""
-    storage = Storage(spark)
+    storage = FileSystems(spark)
     listing = storage.list_one(path)
     format, heads = identify(storage, listing, "auto", encoding)
     top = _first_lines(next(heads).lines) if format == "csv" else []

@@ -10,7 +10,7 @@ from psembed.errors import InputError
 from psembed.spark_jobs.sources.adjacency import read_adjacency
 from psembed.spark_jobs.sources.delimited import read_delimited
 from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.files import Listing, Storage
+from psembed.spark_jobs.sources.files import FileSystems, Listing
 from psembed.spark_jobs.sources.formats import detect_format
 from psembed.spark_jobs.sources.json_lines import first_object, read_json_lines
 from psembed.spark_jobs.sources.lines import Head, decode_head, read_lines
@@ -35,11 +35,11 @@ def open_inputs(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings
     if settings.sql is not None:
         with explained("the --sql query", any_failure=True):
             return [from_frame("the query", spark.sql(settings.sql), "Spark SQL")]
-    storage = Storage(spark)
+    storage = FileSystems(spark)
     return [table for listing in list_inputs(storage, inputs) for table in open_files(storage, listing, settings)]
 
 
-def list_inputs(storage: Storage, paths: Sequence[str]) -> list[Listing]:
+def list_inputs(storage: FileSystems, paths: Sequence[str]) -> list[Listing]:
     listings = storage.list_all([paths] if isinstance(paths, str) else [str(path) for path in paths])
     seen: set[str] = set()
     for listing in listings:
@@ -49,7 +49,7 @@ def list_inputs(storage: Storage, paths: Sequence[str]) -> list[Listing]:
     return listings
 
 
-def identify(storage: Storage, listing: Listing, format: Format, encoding: str) -> tuple[Format, Iterator[Head]]:
+def identify(storage: FileSystems, listing: Listing, format: Format, encoding: str) -> tuple[Format, Iterator[Head]]:
     """The format of the files and, if it is text, the head of each that is not blank."""
 
     def name(file: str) -> str:
@@ -93,7 +93,7 @@ def read_columnar(spark: SparkSession, listing: Listing, format: Format) -> Data
         return listing.reader(spark).load(listing.pattern, format, schema)
 
 
-def open_files(storage: Storage, listing: Listing, settings: SourceSettings) -> list[Table]:
+def open_files(storage: FileSystems, listing: Listing, settings: SourceSettings) -> list[Table]:
     spark = storage.spark
     format, heads = identify(storage, listing, settings.format, settings.encoding)
     if format in COLUMNAR:

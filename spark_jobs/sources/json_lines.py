@@ -38,14 +38,14 @@ def read_json_lines(name: str, first: dict[str, object], lines: DataFrame, parti
         dict: T.MapType(T.StringType(), T.StringType()),
     }
     fields = [Field(key, f"c{i}", nested.get(type(first.get(key)), T.StringType())) for i, key in enumerate(keys)]
-    schema = T.StructType([T.StructField(name, T.StringType()) for name in (*keys, "\0misfit")])
-    parsed = F.from_json("line", schema, {"columnNameOfCorruptRecord": "\0misfit"})
-    frame = lines.select("*", F.inline(F.array(parsed))).toDF(*lines.columns, *(f.key for f in fields), "misfit")
+    schema = T.StructType([T.StructField(name, T.StringType()) for name in (*keys, "\0malformed")])
+    parsed = F.from_json("line", schema, {"columnNameOfCorruptRecord": "\0malformed"})
+    frame = lines.select("*", F.inline(F.array(parsed))).toDF(*lines.columns, *(f.key for f in fields), "malformed")
     line = F.col("line")
     verdict = (
         F.when(F.expr("not is_valid_utf8(line)"), "undecodable")
         .when(line.rlike(r"^\s*$"), "blank")
-        .when(F.col("misfit").isNotNull() | _holds_several_objects(), "invalid_json")
+        .when(F.col("malformed").isNotNull() | _holds_several_objects(), "invalid_json")
     )
     return Table(
         name, frame.withColumn("verdict", verdict), fields + partition_fields(partition_keys), "JSON Lines", text=True

@@ -25,11 +25,11 @@ def read_labels(spark: SparkSession, path: str, encoding: str) -> DataFrame:
     if any(table.headers and not _has_names(table) for table in tables):
         tables = open_inputs(spark, [path], SourceSettings(header=False, encoding=encoding))
     with explained(path):
-        judged = reduce(DataFrame.unionByName, map(_judge, tables))
-        counts, _ = count_verdicts(judged, {})
+        checked = reduce(DataFrame.unionByName, map(_check_rows, tables))
+        counts, _ = count_verdicts(checked, {})
         if any(counts[verdict] for verdict in BAD):
-            raise refusal(path, judged, counts, droppable=False)
-    rows = judged.where("verdict is null").withColumn("label", F.explode("labels"))
+            raise refusal(path, checked, counts, droppable=False)
+    rows = checked.where("verdict is null").withColumn("label", F.explode("labels"))
     return rows.where("trim(label) != ''").drop("verdict", "example", "labels")
 
 
@@ -68,7 +68,7 @@ def _columns(table: Table) -> tuple[Field, Field, Field | None]:
     return node, label, kind
 
 
-def _judge(table: Table) -> DataFrame:
+def _check_rows(table: Table) -> DataFrame:
     node, label, kind = _columns(table)
     check_id_type(table.name, node.name, node.type)
     labels = F.col(label.key) if isinstance(label.type, ArrayType) else F.array(label.key)
@@ -76,8 +76,8 @@ def _judge(table: Table) -> DataFrame:
     if kind:
         verdicts.append(F.when(F.col(kind.key).isNull(), "untyped_node"))
     shown = F.col("line") if table.text else F.to_json(F.struct(F.col(label.key).alias("label")))
-    judged = table.frame.withColumn("verdict", F.coalesce(*verdicts))
-    return with_example(judged, shown, F.col("file") if table.text else F.lit(None).cast("string")).select(
+    checked = table.frame.withColumn("verdict", F.coalesce(*verdicts))
+    return with_example(checked, shown, F.col("file") if table.text else F.lit(None).cast("string")).select(
         F.col(node.key).cast("string").alias("id"),
         labels.cast("array<string>").alias("labels"),
         *([F.col(kind.key).cast("string").alias("type")] if kind else []),

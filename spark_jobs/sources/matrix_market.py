@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from psembed.errors import InputError
 from psembed.spark_jobs.sources.delimited import split_lines
-from psembed.spark_jobs.sources.layout import SPACES
+from psembed.spark_jobs.sources.dialect import SPACES
 from psembed.spark_jobs.sources.table import Field, Table
 
 _BANNER = r"%%?matrixmarket\s+matrix\s+coordinate\s+(real|double|integer|pattern)\s+(general|symmetric)\s*"
@@ -35,7 +35,7 @@ def read_matrix_market(name: str, head: list[str], lines: DataFrame) -> Table:
         .when(line.rlike(r"^\s*%"), "comment")
         # An entry may equal the size line. In one file, the first partition numbers its lines from 0.
         .when((F.col("place") <= place) & (line == size_line), "header")
-        .when(F.col("misfit").isNotNull(), "wrong_field_count")
+        .when(F.col("malformed").isNotNull(), "wrong_field_count")
         .when(~inside.eqNullSafe(True), "outside_matrix")
     )
     frame = split_lines(lines.withColumn("place", F.monotonically_increasing_id()), SPACES, width)
@@ -50,5 +50,5 @@ def read_matrix_market(name: str, head: list[str], lines: DataFrame) -> Table:
         types=None if rows == columns else ("row", "column"),
         symmetric=banner[2] == "symmetric",
         headers=1,
-        promised_rows=entries,
+        declared_rows=entries,
     )

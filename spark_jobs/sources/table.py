@@ -1,4 +1,4 @@
-"""The one shape that every format is read into, before its columns have roles."""
+"""The table that every format is read into, before its columns are given roles."""
 
 from dataclasses import dataclass, field
 
@@ -34,8 +34,8 @@ class Table:
     types: tuple[str, str] | None = None  # of sources and destinations, where the format tells them apart
     symmetric: bool = False
     headers: int = 0  # how many header lines there should be
-    promised_rows: int | None = None
-    doubtful_first_row: bool = False  # read as an edge, though nothing in the head proves it one
+    declared_rows: int | None = None
+    may_have_header: bool = False  # read as an edge, though nothing in the head proves it one
 
 
 def partition_fields(keys: tuple[str, ...]) -> list[Field]:

@@ -1,4 +1,4 @@
-"""What counts as an id and as a weight."""
+"""Parses and validates ids and weights."""
 
 import re
 from collections.abc import Iterable

@@ -12,7 +12,7 @@ from psembed.errors import InputError
 from psembed.spark_jobs.sources.accounting import measure
 from psembed.spark_jobs.sources.columns import column_list
 from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.files import Listing, Storage
+from psembed.spark_jobs.sources.files import FileSystems, Listing
 from psembed.spark_jobs.sources.inputs import COLUMNAR, identify, list_inputs, read_columnar
 from psembed.spark_jobs.sources.lines import ENCODING_ADVICE, read_lines
 from psembed.spark_jobs.sources.table import Table, from_frame
@@ -39,7 +39,7 @@ def read_walks(spark: SparkSession, inputs: Sequence[str]) -> DataFrame:
     """
     if not inputs:
         raise InputError("no walks were given; name a file or a folder")
-    storage = Storage(spark)
+    storage = FileSystems(spark)
     listings = list_inputs(storage, inputs)
     name = listings[0].name + (f" and {len(listings) - 1} more" if len(listings) > 1 else "")
     with explained(name):
@@ -53,7 +53,7 @@ def read_walks(spark: SparkSession, inputs: Sequence[str]) -> DataFrame:
     return walks.where("size(walk) > 0")
 
 
-def _open(storage: Storage, listing: Listing) -> DataFrame:
+def _open(storage: FileSystems, listing: Listing) -> DataFrame:
     spark = storage.spark
     format, heads = identify(storage, listing, "auto", "UTF-8")
     if format in COLUMNAR:

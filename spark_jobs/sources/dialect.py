@@ -1,4 +1,4 @@
-"""Settles the delimiter and the header of a text file from its first lines, or says which flag would."""
+"""Detects the delimiter and the header of a text file from its first lines, or asks for the flag that gives them."""
 
 import csv
 import re
@@ -25,8 +25,8 @@ class OneColumnError(InputError):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How to parse a file. Files with equal layouts are read together."""
+class Dialect:
+    """How to parse a file. Files with equal dialects are read together."""
 
     delimiter: str
     width: int
@@ -56,8 +56,8 @@ def is_value(cell: str) -> bool:
     return bool(re.fullmatch(rf"{NUMBER}|[-+]?\d[\d\s.,:/TZ+-]*|(?i:[-+]?(nan|inf|infinity))", cell))
 
 
-def detect_layout(file: str, name: str, lines: list[str], settings: SourceSettings) -> Layout | None:
-    """The layout of a file that starts with these lines, or None if it holds only comments and blanks."""
+def detect_dialect(file: str, name: str, lines: list[str], settings: SourceSettings) -> Dialect | None:
+    """The dialect of a file that starts with these lines, or None if it holds only comments and blanks."""
     lines = [line for line in lines if not _BLANK.fullmatch(line)]
     delimiter = given_delimiter(settings.delimiter)
     preamble = []
@@ -88,14 +88,14 @@ def detect_layout(file: str, name: str, lines: list[str], settings: SourceSettin
     skipped = frozenset(preamble)
     names_columns = len(commented) == width and names.has_ends(commented) and names.is_column_like(commented[0])
     if settings.header is None and names_columns and not any(map(names.is_column_like, first)):
-        return Layout(delimiter, width, tuple(commented), None, None, skipped, [first, *rest])
+        return Dialect(delimiter, width, tuple(commented), None, None, skipped, [first, *rest])
     if _has_header(name, first, rest, settings):
         header = (first[0].lstrip("#% "), *first[1:])
-        return Layout(delimiter, len(first), header, lines[0], None, skipped, rest)
+        return Dialect(delimiter, len(first), header, lines[0], None, skipped, rest)
     rows = [first, *rest]
     if settings.delimiter is None:
         _refuse_other_splits(name, unmarked, rows, delimiter)
-    return Layout(delimiter, width, None, None, konect[1] if konect else None, skipped, rows)
+    return Dialect(delimiter, width, None, None, konect[1] if konect else None, skipped, rows)
 
 
 def _is_marked(line: str) -> bool:
@@ -176,13 +176,13 @@ def _has_header(name: str, first: list[str], rest: list[list[str]], settings: So
         return True
     above_values = any(cell and below and all(map(is_value, below)) for cell, below in columns)
     if above_values or all(unlike) or (any(unlike) and len(rest) > 4) or any(map(names.is_column_like, first)):
-        raise header_doubt(name, first)
+        raise header_question(name, first)
     if pair and re.match(r"(?i)(node|vertex|id)_?1", first[pair[0]]) and not any(map(_has_digit, ids)):
-        raise header_doubt(name, first)
+        raise header_question(name, first)
     return False
 
 
-def header_doubt(name: str, first: list[str]) -> InputError:
+def header_question(name: str, first: list[str]) -> InputError:
     return InputError(
         f"{name}: cannot tell whether the first line ({','.join(first)[:80]}) is a header or an edge; "
         "pass --header or --no-header, or name the columns with --src and --dst"

@@ -1,13 +1,13 @@
 import pytest
 
 from psembed.errors import InputError
+from psembed.spark_jobs.sources.dialect import detect_dialect
 from psembed.spark_jobs.sources.formats import detect_format
-from psembed.spark_jobs.sources.layout import detect_layout
 from psembed.spark_jobs.sources.settings import SourceSettings
 
 
-def layout(text, **settings):
-    return detect_layout("edges.txt", "edges.txt", text.split("\n"), SourceSettings(**settings))
+def dialect(text, **settings):
+    return detect_dialect("edges.txt", "edges.txt", text.split("\n"), SourceSettings(**settings))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def layout(text, **settings):
     ],
 )
 def test_the_first_edge_is_never_lost_as_a_header(text, delimiter, first):
-    found = layout(text)
+    found = dialect(text)
     assert (found.delimiter, found.header, found.rows[0]) == (delimiter, None, first)
 
 
@@ -54,7 +54,7 @@ def test_the_first_edge_is_never_lost_as_a_header(text, delimiter, first):
     ],
 )
 def test_usual_headers_are_found(text, header):
-    assert layout(text).header == header
+    assert dialect(text).header == header
 
 
 @pytest.mark.parametrize(
@@ -76,15 +76,15 @@ def test_usual_headers_are_found(text, header):
 )
 def test_an_ambiguous_file_is_refused_with_what_settles_it(text, flag):
     with pytest.raises(InputError, match=flag):
-        layout(text)
+        dialect(text)
 
 
-def test_flags_settle_the_layout():
-    assert layout("caller,callee\n1,2", header=True).header == ("caller", "callee")
-    assert layout("caller,callee\n1,2", src="caller").header == ("caller", "callee")
-    assert layout("from,to\nto,be", header=False).rows == [["from", "to"], ["to", "be"]]
-    assert layout("a b 1,5", delimiter="space").rows == [["a", "b", "1,5"]]
-    assert layout("1 2\t3", delimiter=r"\t").rows == [["1 2", "3"]]
+def test_flags_settle_the_dialect():
+    assert dialect("caller,callee\n1,2", header=True).header == ("caller", "callee")
+    assert dialect("caller,callee\n1,2", src="caller").header == ("caller", "callee")
+    assert dialect("from,to\nto,be", header=False).rows == [["from", "to"], ["to", "be"]]
+    assert dialect("a b 1,5", delimiter="space").rows == [["a", "b", "1,5"]]
+    assert dialect("1 2\t3", delimiter=r"\t").rows == [["1 2", "3"]]
 
 
 @pytest.mark.parametrize(
