@@ -28,17 +28,17 @@ def tables(scale: Results, slices: Results) -> Tables:
     on_link = traffic / SLICES / 2 * 8 / (LINK_GBITS * GB) / HOUR
     cores = SLICES * CORES_EACH
     rows = [
-        ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, and the overhead"],
-        ["Memory of the graph", cell(graph * overhead / GB, ",.0f", "GB"), "The same, over any number of servers"],
-        ["All but training", cell(round(in_spark, -1), ",.0f", "core-hours"), "The large graph's time an edge"],
+        ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, plus overhead"],
+        ["Memory of the graph", cell(graph * overhead / GB, ",.0f", "GB"), "Likewise, over any number of servers"],
+        ["All stages but training", cell(round(in_spark, -1), ",.0f", "core-hours"), "Measured time per edge"],
         [
             "Walks and training",
             cell(round(training, -1), ",.0f", "core-hours"),
-            f"Its time a token, times the {narrowing:.1f} that {SLICES} slices cost against 2",
+            f"Measured time per token, times {narrowing:.1f} for {SLICES} slices instead of 2",
         ],
-        [f"The same on {cores} cores", cell(training / cores, ".1f", "hours"), "If they were all kept busy"],
-        ["Training's traffic", cell(round(traffic / TB, -1), ",.0f", "TB"), f"The bytes a token at {SLICES} servers"],
-        [f"A slice's link, at {LINK_GBITS} Gbit/s", cell(on_link, ".1f", "hours"), "Its share, half each way"],
-        ["A slice's process, at 1 GB/s", cell(traffic / SLICES / GB / HOUR, ".0f", "hours"), "Its share, both ways"],
+        [f"The same on {cores} cores", cell(training / cores, ".1f", "hours"), "If all cores stay busy"],
+        ["Training's traffic", cell(round(traffic / TB, -1), ",.0f", "TB"), f"Bytes per token on {SLICES} servers"],
+        [f"A slice's link, at {LINK_GBITS} Gbit/s", cell(on_link, ".1f", "hours"), "Its traffic, half each way"],
+        ["A slice's process, at 1 GB/s", cell(traffic / SLICES / GB / HOUR, ".0f", "hours"), "Its traffic, both ways"],
     ]
-    return {"estimate": [["Need", "Estimate", "From"], *rows]}
+    return {"estimate": [["Need", "Estimate", "Basis"], *rows]}

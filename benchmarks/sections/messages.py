@@ -39,7 +39,7 @@ def _train(suite: Suite, way: str, seed: int) -> Figures:
 
 
 def tables(results: Results) -> Tables:
-    rows, ours = [["Messages", "Bytes a token", "psembed's share", "Micro-F1", "Seeds"]], None
+    rows, ours = [["Messages", "Bytes per token", "psembed / this", "Micro-F1", "Seeds"]], None
     for way, name in WAYS.items():
         if runs := [run for case, run in results.items() if case.startswith(f"{way}/")]:
             moved, score = mean(run["bytes"] / run["tokens"] for run in runs), mean(run["micro_f1"] for run in runs)

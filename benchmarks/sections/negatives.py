@@ -26,4 +26,4 @@ def tables(results: Results) -> Tables:
     times = [("Independent, as in word2vec", str(DRAWS), theirs)]
     times += [(name, count, run[f"{way}_microseconds"]) for count, run in results.items() for way, name in WAYS.items()]
     rows = [[name, count, cell(own, ".2f", "µs"), ratio(own, theirs, ".2f")] for name, count, own in times]
-    return {"negatives": [["Negatives", "Against each pair", "Time a token", "Share of word2vec's"], *rows]}
+    return {"negatives": [["Negatives", "Per pair", "Time per token", "Relative to word2vec"], *rows]}

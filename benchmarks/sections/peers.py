@@ -27,7 +27,7 @@ def _scored(suite: Suite, tool: str, task: Task) -> Figures:
 
 
 def tables(results: Results) -> Tables:
-    rows = [["Tool", "Walks a node", "Whole command", "Training", "Micro-F1", "GFLOP/s"]]
+    rows = [["Tool", "Walks per node", "Whole command", "Training", "Micro-F1", "GFLOP/s"]]
     for walks in sorted({count for counts in WALKS.values() for count in counts}, reverse=True):
         for tool, name in TOOLS.items():
             if run := results.get(f"{tool}/{walks}"):

@@ -81,7 +81,7 @@ def _column(run: Figures) -> dict[str, tuple[float, str, str]]:
         "Both servers' arrays": (arrays / MIB, ",.0f", "MiB"),
         "Both servers' peak": (servers / MIB, ",.0f", "MiB"),
         "Peak / arrays": (servers / arrays, ".2f", ""),
-        "The same, less what the servers held when idle": ((servers - run["idle_server_bytes"]) / arrays, ".2f", ""),
+        "(Peak - idle memory) / arrays": ((servers - run["idle_server_bytes"]) / arrays, ".2f", ""),
         "The driver's Python, peak": (run["driver_bytes"] / MIB, ",.0f", "MiB"),
         "Local Spark's JVM, peak": (run["jvm_bytes"] / MIB, ",.0f", "MiB"),
     }

@@ -33,8 +33,8 @@ def _bytes(suite: Suite, name: str) -> Figures:
 
 
 def tables(results: Results) -> Tables:
-    moved = [["Graph", "Servers", "Bytes a token: rows", "Slices", "Share"]]
-    speeds = [["Thousands of tokens a second", "Loopback: rows", "Slices", "1 Gbit/s: rows", "Slices"]]
+    moved = [["Graph", "Servers", "Bytes per token: rows", "Slices", "Slices / rows"]]
+    speeds = [["Thousands of tokens per second", "Loopback: rows", "Slices", "1 Gbit/s: rows", "Slices"]]
     for case, run in sorted(results.items(), key=lambda item: item[0].startswith("generated")):
         (name, servers), ways = case.split("/"), (run["rows"], run["slices"])
         theirs, ours = (way["bytes"] / way["tokens"] for way in ways)

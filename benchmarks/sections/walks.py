@@ -37,4 +37,4 @@ def tables(results: Results) -> Tables:
         "The same, before the steps are grouped into walks": theirs["stepping_bytes"] / theirs["steps"],
     }
     rows = [[name, cell(moved), ratio(each["On the tier"], moved, ".2f")] for name, moved in each.items()]
-    return {"walks": [["Walks", "Bytes a step", "psembed's share"], *rows]}
+    return {"walks": [["Walks", "Bytes per step", "psembed / this"], *rows]}
