@@ -1,5 +1,5 @@
 """Measurements that the docs quote, run from the repository's root.
 
-`python -m benchmarks` makes those of docs/performance.md from `sections`. A script of another page runs as
+`python -m benchmarks` runs `sections`, for docs/performance.md. The scripts for other pages run as
 `python -m benchmarks.NAME`.
 """

@@ -34,7 +34,7 @@ class Bench:
         return ["--nodes", nodes] if nodes.exists() else []
 
     def run(self, edges: Path, method: str, *more: object) -> tuple[Path, str]:
-        """`method` is an algorithm and its flags. Gives the output folder and the seconds."""
+        """`method` is an algorithm and its flags. Returns the output folder and the seconds taken."""
         out, began = Path(tempfile.mkdtemp(prefix=f"{method.split()[0]}-", dir=self.work)), time.perf_counter()
         in_process("run", edges, "--out", out, "--ps", self._tier, "--algorithm", *method.split(), *more)
         return out, f"{time.perf_counter() - began:.0f}"
@@ -46,7 +46,7 @@ class Bench:
             row(graph, method, score, f"{report(out)['training']['tokens'] / 1e6:.1f}", seconds)
 
     def links(self, out: Path, test: Path) -> Callable[[str], list[float]]:
-        """For a row of `psembed evaluate`, its AUC against uniform and against degree-matched non-edges."""
+        """A lookup from a row of `psembed evaluate` to its AUCs against uniform and degree-matched non-edges."""
         found = json.loads(in_process("evaluate", out, "--test-edges", test, "--json"))["links"]
         return lambda name: [found[kind]["auc"][name] for kind in ("uniform", "degree_matched")]
 

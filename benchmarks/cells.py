@@ -1,4 +1,4 @@
-"""How figures are written in the tables. One that was not measured is a dash."""
+"""Formatting of figures for the tables. A figure that was not measured is a dash."""
 
 Tables = dict[str, list[list[str]]]
 
@@ -16,5 +16,5 @@ def ratio(top: float | None, bottom: float | None, form: str = ".1f") -> str:
 
 
 def calibration(run: dict) -> str:
-    """The machine's speed around a timed case."""
+    """The machine's GFLOP/s just before and after a timed case."""
     return cell(sum(run["calibration"]) / 2, ".0f")

@@ -27,7 +27,7 @@ def timed(*command: object) -> tuple[float, str]:
 
 
 def in_process(*arguments: object) -> str:
-    """What a psembed command prints. All such commands share one Spark session."""
+    """Run a psembed command in this process, on one shared Spark session, and return its output."""
     result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
     if result.exit_code:
         sys.exit(result.output)
@@ -35,7 +35,7 @@ def in_process(*arguments: object) -> str:
 
 
 def probe(name: str, *arguments: object, **environment: str) -> dict[str, Any]:
-    """The figures that a module of `probes` prints."""
+    """Run a module of `probes`, and return the figures that it prints."""
     command = [sys.executable, "-m", f"benchmarks.probes.{name}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
@@ -53,12 +53,12 @@ def report(out: Path) -> dict[str, Any]:
 
 
 def vectors(out: Path) -> pd.DataFrame:
-    """The live run's, with a row for each id as text."""
+    """The live run's vectors, indexed by id as text."""
     table = pd.read_parquet(published(out) / "embeddings")
     return pd.DataFrame(np.stack(table["vector"]), table["id"].astype(str))
 
 
 def run_psembed(edges: Path, out: Path, **settings: object) -> tuple[float, dict[str, Any]]:
-    """The seconds and the report of the installed `psembed run`."""
+    """Run the installed `psembed run`, and return its wall time in seconds and its report."""
     seconds, _ = timed(PSEMBED, "run", edges, "--out", out, *flags(settings))
     return seconds, report(out)

@@ -1,4 +1,4 @@
-"""The size of a default run on a billion nodes, carried in a straight line from what `scale` and `slices` measured."""
+"""The cost of a default run on a billion nodes, extrapolated linearly from the sections `scale` and `slices`."""
 
 from benchmarks.cells import Tables, cell
 from benchmarks.suite import Results

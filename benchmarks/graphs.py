@@ -1,4 +1,4 @@
-"""The graphs that are measured on: public ones, the same less some held-out edges, and generated ones."""
+"""The benchmarks' graphs: public ones, with or without held-out edges, and generated ones."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Graph(NamedTuple):
         return csr_array((np.ones(len(arcs), bool), arcs.T), shape=(len(self.ids),) * 2)
 
     def by_degree(self) -> "Graph":
-        """Numbered by falling degree, as psembed numbers it."""
+        """The same graph with its nodes numbered by descending degree, as psembed numbers them."""
         order = np.argsort(-np.bincount(self.edges.ravel()), kind="stable")
         return Graph(self.ids[order], np.argsort(order)[self.edges])
 
@@ -50,9 +50,9 @@ class Split(NamedTuple):
 
 
 def hold_out(graph: Graph) -> Split:
-    """Hide a tenth of the edges, but none of a random spanning forest, so that what was connected stays so.
+    """Hold out a tenth of the edges. A random spanning forest is kept, so connected nodes stay connected.
 
-    The non-edges pair up the hidden edges' ends anew. So they have the same degrees, and popularity tells nothing.
+    The non-edges are the held-out edges' endpoints, shuffled. Their degrees match, so popularity gives no advantage.
     """
     random, nodes, (low, high) = np.random.default_rng(0), len(graph.ids), graph.edges.T
     ranks = random.permutation(len(low)) + 1
@@ -66,7 +66,7 @@ def hold_out(graph: Graph) -> Split:
 
 
 def power_law_edges(nodes: int, edges: int) -> np.ndarray:
-    """Every node has an edge, and the far ends follow a power law of exponent 2.5. A few edges repeat."""
+    """Every node has an edge, and the targets' degrees follow a power law of exponent 2.5. A few edges repeat."""
     far = (np.random.default_rng(0).random(edges) ** 3 * nodes).astype(np.int32)
     return np.c_[np.arange(edges, dtype=np.int32) % nodes, far]
 
@@ -77,7 +77,7 @@ def power_law_graph(nodes: int, edges: int) -> Graph:
 
 
 def write_power_law(folder: Path, nodes: int, edges: int) -> Path:
-    """As Parquet, with ids and rows in no helpful order. A file that is there already is used again."""
+    """Write a generated graph as Parquet, with shuffled ids and rows. An existing file is reused."""
     path = folder / f"power-law-{nodes}-{edges}.parquet"
     if not path.exists():
         random = np.random.default_rng(1)

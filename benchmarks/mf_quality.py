@@ -24,7 +24,7 @@ HOLDOUT = 0.1
 def als(
     spark: SparkSession, split: Split, base: np.ndarray, rank: int, penalty: float, nonnegative: bool
 ) -> np.ndarray:
-    """ALS on what `base` leaves of the ratings. A user or an item that it has not seen gets the mean of that."""
+    """ALS on the residuals of `base`. An unseen user or item gets the mean residual."""
     rest = pd.DataFrame({"user": split.user, "item": split.item, "rating": split.rating - base})[~split.held]
     learner = ALS(
         rank=rank, regParam=penalty, nonnegative=nonnegative, maxIter=10, numUserBlocks=1, numItemBlocks=1, seed=0

@@ -1,4 +1,4 @@
-"""The split of ratings that `mf_quality` writes, and what the other benchmarks of tables do with it."""
+"""The train/test split of ratings that `mf_quality` writes and the other table benchmarks read."""
 
 from itertools import product
 

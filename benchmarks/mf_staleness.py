@@ -25,7 +25,7 @@ RECIPE = Recipe(width=15, epochs=20, clocks=MIN_CLOCKS)
 
 
 def work(address: str, store: str, split: Split, number: int, slow: str, start: Barrier) -> list[tuple[float, float]]:
-    """The time and the shard's held-out squared error, at the start and after each epoch."""
+    """Train one shard. Returns the time and its held-out squared error, at the start and after each epoch."""
     shard = split.shard(number, WORKERS, RECIPE)
     keys = np.unique(np.concatenate([batch.keys for batch in shard.held_out]))
     with Tier(address) as tier, (table := Table(tier, store)).worker(number, cache=False) as worker:
@@ -51,7 +51,7 @@ def work(address: str, store: str, split: Split, number: int, slow: str, start: 
 
 
 def summarise(curves: list[list[tuple[float, float]]], split: Split, target: float) -> tuple[float, float, float]:
-    """Seconds to the target, seconds to the end, and the last RMSE, by each shard's latest measurement."""
+    """Seconds to the target RMSE, total seconds, and the final RMSE, from each shard's latest measurement."""
     began, latest, reached = min(curve[0][0] for curve in curves), [curve[0][1] for curve in curves], np.inf
     for when, squares, number in sorted((*point, n) for n, curve in enumerate(curves) for point in curve):
         latest[number] = squares

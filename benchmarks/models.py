@@ -2,7 +2,7 @@
 
     python -m benchmarks.models DATA FOLDER [--task github|movietweetings] [--model NAME]
 
-What FOLDER holds already is used again.
+Files that are already in FOLDER are reused.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from benchmarks.commands import in_process, timed
 from psembed.pipeline.settings.classifiers import ModelName
 
 LINKS = 15_000  # edges that become examples
-LATE = 14_000  # edges that only the refresh has
+LATE = 14_000  # edges that the refresh adds
 LIKED = 8
 
 
@@ -29,7 +29,7 @@ def psembed(makes: Path, *arguments: object) -> None:
 
 
 def github(data: Path, folder: Path) -> pd.DataFrame:
-    """Edges against as many uniform non-edges, in random order. The columns are the two degrees in the graph."""
+    """Examples: edges and as many uniform non-edges, shuffled. The extra columns are the two nodes' degrees."""
     rng = np.random.default_rng(0)
     edges = pd.read_csv(data / "github/edges.tsv.gz", sep="\t").to_numpy()
     edges = rng.permuted(rng.permutation(edges), axis=1)
@@ -67,7 +67,7 @@ def movietweetings(data: Path, folder: Path) -> pd.DataFrame:
 
 
 def measure(folder: Path, examples: pd.DataFrame, model: str) -> dict[str, float]:
-    """What `fit` reports. Where there is a refresh, also scikit-learn's scores of what the saved model predicts."""
+    """The scores that `fit` reports, plus scikit-learn's scores of the saved model after a refresh, if any."""
     file, held = folder / f"{model}.json", folder / "held.csv"
     psembed(file, "fit", folder, folder / "examples.csv", "--model", model, "--run-id", "first", "--to", file)
     report = json.loads(file.read_text())["report"]
@@ -84,7 +84,7 @@ def measure(folder: Path, examples: pd.DataFrame, model: str) -> dict[str, float
 
 
 def gap_in_a_new_process(folder: Path, model: str) -> float:
-    """The most that a probability differs from this process's."""
+    """The largest difference between the probabilities predicted in a new process and in this one."""
     (to := folder / "again.csv").unlink(missing_ok=True)
     arguments = folder, folder / "held.csv", "--model", folder / f"{model}.json", "--to", to
     timed(sys.executable, "-m", "psembed", "predict", *arguments)

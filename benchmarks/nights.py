@@ -1,4 +1,4 @@
-"""Two nights made from one labelled graph, and the scores by which a refresh is compared with a cold run."""
+"""A labelled graph before and after a simulated change, and the scores that compare a refresh with a cold run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class Nights:
     labels: np.ndarray
     new: np.ndarray
     rewired: np.ndarray
-    held: dict[str, np.ndarray]  # edges from the new and the rewired nodes, kept out of both nights
+    held: dict[str, np.ndarray]  # edges from the new and the rewired nodes, held out of both graphs
 
     @classmethod
     def of(cls, folder: Path, seed: int = 0) -> "Nights":
@@ -39,7 +39,7 @@ class Nights:
         kept, moved = edges[~np.isin(edges, rewired).any(axis=1)], labels.copy()
         degrees, arcs = np.bincount(edges.ravel(), minlength=count), np.r_[kept, kept[:, ::-1]]
         added = []
-        for node in rewired:  # to as many nodes as it had, drawn from the lists of a community that it was not in
+        for node in rewired:  # keeps its degree, with neighbours drawn from another community's adjacency lists
             label = random.choice(np.flatnonzero(~labels[node]))
             pool = arcs[labels[arcs[:, 0], label] & labels[arcs[:, 1], label], 1]
             pool = pool if len(pool) else arcs[labels[arcs[:, 0], label], 1]
@@ -53,7 +53,7 @@ class Nights:
         return cls(before, tonight, labels, moved, new, rewired, held)
 
     def scores(self, vectors: np.ndarray, earlier: np.ndarray | None = None) -> dict[str, float]:
-        """`vectors` are tonight's and `earlier` the night before's, with zeros for a node that has none."""
+        """`vectors` are from after the change and `earlier` from before it. A node with no vector has zeros."""
         figures = {"micro_f1": micro_f1_across((vectors, self.labels), (vectors, self.labels))}
         figures |= {f"auc_{name}": edge_auc(vectors, edges, self.tonight) for name, edges in self.held.items()}
         if earlier is not None:
@@ -71,7 +71,7 @@ def unit(matrix: np.ndarray) -> np.ndarray:
 
 
 def edge_auc(vectors: np.ndarray, edges: np.ndarray, known: np.ndarray, draws: int = 20) -> float:
-    """Cosines of `edges` against those of their sources with nodes drawn by degree. Nodes with no edge are left out."""
+    """AUC of the cosine on `edges`, against non-edges with targets drawn by degree. Isolated nodes are skipped."""
     edges, rows = edges[np.isin(edges, known).all(axis=1)], unit(vectors)
     others = np.c_[np.repeat(edges[:, 0], draws), np.random.default_rng(0).choice(known.ravel(), draws * len(edges))]
     taken = np.sort(np.r_[known, edges], axis=1) @ [len(vectors), 1]

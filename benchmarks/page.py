@@ -22,7 +22,7 @@ def saved_tables(folder: Path) -> Tables:
     for name, results in saved.items():
         machines = {run["machine"] for run in results.values() if "calibration" in run}
         if len(machines) > 1:
-            sys.exit(f"the times of `{name}` are from different machines, {sorted(machines)}; measure all of it again")
+            sys.exit(f"the times of `{name}` are from different machines, {sorted(machines)}; rerun the whole section")
         tables |= SECTIONS[name].tables(results) if results else {}
     return tables
 

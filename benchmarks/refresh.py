@@ -1,4 +1,4 @@
-"""What a refresh keeps and costs beside a cold run: `python -m benchmarks.refresh DATA [GRAPH...]`."""
+"""The quality and cost of a refresh against a cold run: `python -m benchmarks.refresh DATA [GRAPH...]`."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ NIGHTS, FIRST_DAYS, HELD = 30, 14, 0.15
 
 
 def refreshed(edges: pd.DataFrame, out: Path, count: int, **settings: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    """The live vectors by node number, and the report, after one more night in `out`."""
+    """Refresh `out` with `edges`, and return the live vectors by node number and the report."""
     psembed.refresh(SparkSession.active().createDataFrame(pa.table(dict(edges))), out, **settings)
     folder = published(out)
     rows = pd.read_parquet(folder / "embeddings")
@@ -45,7 +45,7 @@ def one_night(folder: Path, work: Path, ps: str) -> dict[str, Any]:
 
 
 def many_nights(folder: Path, work: Path, ps: str) -> dict[str, Any]:
-    """Each night has all messages so far, less those of some pairs, which score the last night."""
+    """Each refresh reads all messages so far, except those of the held-out pairs that score the last refresh."""
     events = pd.read_csv(folder / "edges.tsv.gz", sep="\t").set_axis(["src", "dst", "time"], axis=1)
     pairs, pair = np.unique(np.sort(events[["src", "dst"]], axis=1), axis=0, return_inverse=True)
     held, count = np.random.default_rng(0).random(len(pairs)) < HELD, pairs.max() + 1

@@ -1,4 +1,4 @@
-"""Scoring any tool's vectors: by node classification, and by the edges that it was not shown."""
+"""Scoring any tool's vectors: by node classification, and by link prediction on held-out edges."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ Labelled = tuple[np.ndarray, np.ndarray]  # a row for each node: its vector, and
 
 
 def same_length(vectors: pd.DataFrame) -> pd.DataFrame:
-    """Scale acts on the classifier as regularisation, so two tools are compared at one length."""
+    """Scale all vectors to one length, since scale changes how strongly the classifier is regularised."""
     return LENGTH * vectors.div(np.linalg.norm(vectors, axis=1).clip(1e-12), axis=0)
 
 
@@ -30,7 +30,7 @@ def micro_f1(vectors: pd.DataFrame, labels: Path, share: float = 0.5, splits: in
 
 @threadpool_limits.wrap(limits=1)
 def micro_f1_across(fitted: Labelled, scored: Labelled, share: float = 0.5, splits: int = SPLITS) -> float:
-    """As in the DeepWalk paper: fit on a share of the nodes, and give each other node as many labels as it has."""
+    """As in the DeepWalk paper: fit on a share of the nodes, and predict the top k labels of a node with k."""
     (fit_x, fit_y), (x, y), scores = fitted, scored, []
     for seed in range(splits):
         train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [int(len(x) * share)])
@@ -44,7 +44,7 @@ def micro_f1_across(fitted: Labelled, scored: Labelled, share: float = 0.5, spli
 
 
 def edge_auc(vectors: pd.DataFrame, split: Split) -> float:
-    """How well the cosine tells the held-out edges from the non-edges."""
+    """The AUC of the cosine at separating the held-out edges from the non-edges."""
     rows = same_length(vectors).reindex(split.kept.ids, fill_value=0).to_numpy()
     pairs = np.r_[split.held_out, split.non_edges]
     scores = np.einsum("ij,ij->i", rows[pairs[:, 0]], rows[pairs[:, 1]])

@@ -30,7 +30,7 @@ def recommended(out: Path, *flags: object) -> pd.DataFrame:
 
 
 def vectors_of(out: Path) -> np.ndarray:
-    """Row n is that of the node whose id is n."""
+    """The run's vectors, where row n belongs to the node with id n."""
     table = pq.read_table(out / "runs/only/embeddings")
     matrix = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
     return matrix[np.argsort(table["id"].cast("int64"))]
@@ -41,7 +41,7 @@ def run(github: Path, folder: Path) -> None:
 
 
 def lookalike(github: Path, folder: Path) -> None:
-    """The machine-learning developers are the smaller class."""
+    """The seeds are machine-learning developers, who are the smaller class."""
     labels = pd.read_csv(github / "labels.tsv.gz", sep="\t", index_col="node").label
     wanted, shares = labels == labels.value_counts().idxmin(), []
     for draw in range(DRAWS):
@@ -58,7 +58,7 @@ def recall(github: Path, folder: Path) -> None:
 
 
 def copy(github: Path, folder: Path) -> None:
-    """A run of disjoint copies of the graph, each with the vectors turned at random."""
+    """Write a run of disjoint copies of the graph, each with its vectors randomly rotated."""
     vectors, edges = vectors_of(folder / "github"), pd.read_csv(github / "edges.tsv.gz", sep="\t")
     (nodes, dim), out = vectors.shape, folder / "million"
     for name in ("runs/only/embeddings", "edges"):

@@ -1,4 +1,4 @@
-"""Time the main job with one copy and with two, in turns, on three servers.
+"""Time `psembed run` with one replica and with two, alternately, on three servers.
 
 python -m benchmarks.second_copy EDGES [TURNS]
 """
@@ -16,7 +16,7 @@ def main(edges: Path, turns: int) -> None:
             seconds, report = run_psembed(edges, Path(out), servers=3, replicas=replicas)
             push, train = report["stages"]["push"], report["stages"]["train"]
             print(
-                f"copies: {replicas}, command {seconds:.1f} s, training {train['seconds']:.1f} s, "
+                f"replicas: {replicas}, command {seconds:.1f} s, training {train['seconds']:.1f} s, "
                 f"pushed {push['bytes'] / 2**20:.1f} MiB, server peak {report['tier']['peak_bytes'] / 2**20:.0f} MiB"
             )
 

@@ -1,4 +1,4 @@
-"""Compare the plan's estimate of a server's memory with the peak that the kernel saw, on a million nodes.
+"""Compare `psembed plan`'s estimate of a server's memory with its measured peak, on a million nodes.
 
 python -m benchmarks.server_memory
 """

@@ -34,13 +34,13 @@ def standing_job() -> Iterator[Job]:
 
 
 class Walked(NamedTuple):
-    walks: np.ndarray  # a row a walk
+    walks: np.ndarray  # one row per walk
     seconds: float
     bytes: int
 
 
 def walk(graph: Graph, walker: Walker, count: int) -> Walked:
-    """On a tier that holds the graph, by workers that are processes, as Spark's are, and have loaded their kernels."""
+    """Make walks on a tier. The workers are processes, as in Spark, and load their kernels before timing starts."""
     spawn, bounds = multiprocessing.get_context("spawn"), np.linspace(0, count, WORKERS + 1, dtype=int).tolist()
     with standing_job() as job, spawn.Manager() as manager, ProcessPoolExecutor(WORKERS, spawn, tune_malloc) as pool:
         store = load_graph(job, graph.arcs(), partitions=SERVERS * PARTITIONS_PER_SERVER)

@@ -1,4 +1,4 @@
-"""What a section measures with, and the file in which its results are kept."""
+"""Running a section's cases, and saving their results in the section's file."""
 
 import json
 import os
@@ -30,7 +30,7 @@ Results = dict[str, Figures]  # by case, such as "slashdot/pecanpy"
 
 
 class CannotRunError(Exception):
-    """This machine cannot run a case. Its saved result stays, and the benchmark goes on."""
+    """This machine cannot run a case. Its saved result stays, and the benchmark continues."""
 
 
 def load_results(path: Path) -> Results:
@@ -71,12 +71,12 @@ class Suite:
     missing: bool
 
     def wanted(self, *cases: str) -> bool:
-        """Whether any of these is to be measured."""
+        """Whether any of these cases is to be measured."""
         kept = load_results(self.results) if self.missing else {}
         return any(re.search(self.only, case) and case not in kept for case in cases)
 
     def time(self, case: str, run: Callable[..., Figures], *arguments: Any, **keywords: Any) -> None:
-        """Measure a case whose times count, with the machine's speed before and after it."""
+        """Measure a timed case, and record the machine's speed before and after it."""
 
         def calibrated() -> Figures:
             before = calibration()
@@ -85,7 +85,7 @@ class Suite:
         self.measure(case, calibrated)
 
     def measure(self, case: str, run: Callable[..., Figures], *arguments: Any, **keywords: Any) -> None:
-        """Save at once, so that an interrupted benchmark loses only the case that it was at."""
+        """Measure a case and save it at once, so that an interrupted benchmark loses only the current case."""
         if not self.wanted(case):
             return
         try:
@@ -120,7 +120,7 @@ class Suite:
 
 
 def _stand_in(folder: Path, nodes: int = 160) -> Path:
-    """A tiny labelled graph, which takes the place of every public one."""
+    """A tiny labelled graph, which replaces every public graph under --quick."""
     folder.mkdir(exist_ok=True)
     labels = pd.DataFrame({"node": range(nodes), "label": [node % 8 for node in range(nodes)]})
     for name, table in (("edges", pd.DataFrame(communities(nodes), columns=["src", "dst"])), ("labels", labels)):

@@ -1,4 +1,4 @@
-"""The bytes that each filter of tables saves, and the cost of a second copy.
+"""The bytes that each table filter saves, and the cost of a second replica.
 
 python -m benchmarks.table_costs filters SPLIT.parquet
 python -m benchmarks.table_costs copies
@@ -119,7 +119,7 @@ def copies(address: str) -> None:
     for rows, workers in ((10, 1), (2000, 1), (2000, 8)):
         rates = [[pushes_per_second(address, replicas, rows, workers) for replicas in (1, 2)] for _ in range(3)]
         one, two = np.median(rates, axis=0)
-        print(f"{workers} workers, {rows} rows: {one:.0f} pushes/s with one copy, {two:.0f} with two", flush=True)
+        print(f"{workers} workers, {rows} rows: {one:.0f} pushes/s with one replica, {two:.0f} with two", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ REQUIREMENTS = {
 
 
 class Task(NamedTuple):
-    """What every tool is asked for."""
+    """The hyperparameters that every tool is given."""
 
     walks: int = 10
     p: float = 1
@@ -48,7 +48,7 @@ class Task(NamedTuple):
     workers: int = CORES
 
     def of_walks(self) -> Figures:
-        """As psembed's settings. `repeats` keeps a graph unweighted where it lists an edge both ways."""
+        """The walk settings for psembed. `repeats` keeps a graph unweighted if it lists an edge both ways."""
         walks = {"walks_per_node": self.walks, "walk_length": self.length, "p": self.p, "q": self.q}
         return walks | {"workers": self.workers, "repeats": "max"}
 
@@ -60,7 +60,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
     about = {"nodes": len(graph.ids), "edges": len(graph.edges), "walks": task.walks}
     if tool == "psembed":
         return about | _psembed(graph.write(work / "edges.tsv"), task, work)
-    if tool == "mllib":  # which makes no walks, so it is given them, and that is not timed
+    if tool == "mllib":  # MLlib cannot make walks, so it gets psembed's, untimed
         walks = make_walks(graph, task).walks
         pq.write_table(pa.table({"walk": list(graph.ids[walks])}), work / "walks.parquet")
         return about | _peer(tool, work / "walks.parquet", task, work)
@@ -68,7 +68,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
 
 
 def vectors_of(tool: str, work: Path) -> pd.DataFrame:
-    """What the tool wrote last, with a row for each id."""
+    """The vectors of the tool's latest run, indexed by id."""
     if tool == "psembed":
         return vectors(work / tool)
     saved = np.load(work / f"{tool}.npz")
@@ -81,7 +81,7 @@ def make_walks(graph: Graph, task: Task) -> Walked:
 
 @cache
 def compile_kernels(work: Path) -> None:
-    """numba keeps them on disk, so only the first run after installing pays for this."""
+    """Compile psembed's kernels. numba caches them on disk, so only the first run after an install pays for this."""
     edges = power_law_graph(200, 2000).write(work / "tiny.tsv")
     shutil.rmtree(work / "tiny", ignore_errors=True)
     run_psembed(edges, work / "tiny", **Task(walks=1, length=8, p=0.5, q=0.5).of_run())
@@ -102,7 +102,7 @@ def _psembed(edges: Path, task: Task, work: Path) -> Figures:
 
 
 def _environment(peer: str) -> Path:
-    """Peers need versions of numpy and numba that clash, so each is installed apart. MLlib comes with Spark."""
+    """Each peer gets its own environment, since their numpy and numba versions clash. MLlib comes with Spark."""
     if peer not in REQUIREMENTS:
         return Path(sys.prefix)
     folder = Path(sys.prefix, "peers", peer)
@@ -126,7 +126,7 @@ def _peer(peer: str, source: Path, task: Task, work: Path) -> Figures:
     if done.returncode:
         sys.exit(f"{TOOLS[peer]} ended with status {done.returncode}:\n{done.stderr}")
     times = {"command_seconds": time.perf_counter() - began}
-    if peer != "mllib":  # whose JVM outlives the script, and so is not counted
+    if peer != "mllib":  # MLlib's JVM outlives the script, so it is not counted
         times["cpu_seconds"] = _children_seconds() - used
     return {name: round(value, 2) for name, value in times.items()} | json.loads(done.stdout.splitlines()[-1])
 

@@ -1,4 +1,4 @@
-"""Walks to train on without Spark, in the same batches for the product's slices and for each baseline."""
+"""Walks to train on without Spark, in the same batches for psembed's slices and for each baseline."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 
 WALKS_EACH, LENGTH, WINDOW, RATE = 10, 80, 10, 0.2
-LARGE, SAMPLE = 1_000_000, 50_000  # the nodes of the graph that is larger than the cache, and its walks that are kept
+LARGE, SAMPLE = 1_000_000, 50_000  # nodes of a graph too large for the CPU cache, and the number of its walks kept
 
 
 class Batch(NamedTuple):
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """`walks` are some or all of a default run's. Batches have the size that the whole run would give them."""
+    """`walks` are some or all of a default run's walks. Batches have the same size as in the full run."""
 
     nodes: int
     walks: np.ndarray
@@ -46,7 +46,7 @@ class Workload:
 
     @classmethod
     def on(cls, graph: Graph, count: int | None = None, seed: int = 0, **shape: int) -> "Workload":
-        """The graph is numbered by falling degree."""
+        """`graph` must be numbered by descending degree."""
         nodes, random, lists = len(graph.ids), np.random.default_rng(seed), graph.adjacency()
         steps = [np.concatenate([random.permutation(nodes) for _ in range(WALKS_EACH)])[:count]]
         for _ in range(LENGTH - 1):
@@ -70,7 +70,7 @@ class Workload:
         return StoreSpec(partitions=slices, replicas=1, slices=shape)
 
     def batches(self, recipe: Recipe, lane: int, range_size: int = RANGE_SIZE) -> Iterator[Batch]:
-        """With the negatives and the rates that `Lane` gives them."""
+        """One worker's batches, with the negatives and learning rates that real training would use."""
         walks, size = self.walks[lane :: self.lanes], max(1, recipe.batch_tokens(self.lanes) // LENGTH)
         for first in range(0, len(walks), size):
             part, noise = walks[first : first + size], (recipe.noise_bounds, recipe.noise_shares)
@@ -88,7 +88,7 @@ class Workload:
         return slices
 
     def train_slices(self, slices: SlicesClient, recipe: Recipe, turn: int = 0, turns: int = 1) -> int:
-        """Train as the product does, and return the bytes of the messages."""
+        """Train as psembed does, and return the bytes of the messages."""
 
         def work(number: int) -> None:
             walks, lane = self.walks[number :: self.lanes], Lane(slices.store, recipe, turn, turns, number, self.lanes)
@@ -100,7 +100,7 @@ class Workload:
 
 
 def save_large(folder: Path, nodes: int) -> Path:
-    """Walks on a generated graph, for `Workload.load`. A file that is there already is used again."""
+    """Walks on a generated graph, for `Workload.load`. An existing file is reused."""
     path = folder / f"walks-{nodes}.npz"
     if not path.exists():
         graph = power_law_graph(nodes, 10 * nodes).by_degree()
@@ -115,7 +115,7 @@ def negatives_of(ranges: np.ndarray, walks: int, nodes: int) -> np.ndarray:
 
 
 def step_on_whole_rows(rows: np.ndarray, history: np.ndarray, batch: Batch, negatives: np.ndarray) -> None:
-    """One step of the product's kernels where one process has every column."""
+    """One training step with psembed's kernels, in a process that holds every column."""
     kept = rows, history, batch.tokens, batch.lengths, negatives, WINDOW
     logits = allreduce.sum_parts([skipgram.dots(*kept)], batch.lengths, NEGATIVES + 2 * WINDOW)
     skipgram.adjust(*kept, logits, np.float32(1 / 128), np.float32(batch.rate), np.float32(DECAY))

@@ -1,8 +1,8 @@
-"""Embed a made-up shop's baskets, and show which products come out alike.
+"""Embed a synthetic shop's purchases, and show which products come out similar.
 
     python examples/demo.py FOLDER [--step write|run|show]
 
-Each shopper has one hobby, but a third of what they buy is at random. psembed sees only who bought what.
+Each shopper has one hobby, but a third of their purchases are random. psembed sees only who bought what.
 """
 
 import argparse
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     steps = {"write": write, "run": run, "show": show}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--step", choices=steps, help="do this step alone")
+    parser.add_argument("--step", choices=steps, help="run only this step")
     arguments = parser.parse_args()
     for name in [arguments.step] if arguments.step else steps:
         steps[name](arguments.folder)

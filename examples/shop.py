@@ -1,8 +1,8 @@
-"""Write three months of a made-up shop's events, for docs/tutorial.md.
+"""Write three months of a synthetic shop's events, for docs/tutorial.md.
 
     python examples/shop.py FOLDER
 
-Customers mostly view the products of their one hobby, and are likelier to buy those, cheap ones, and on a laptop.
+Customers mostly view products for their hobby. A purchase is likelier for those, for cheap products, and on a laptop.
 """
 
 import math

@@ -1,1 +1,1 @@
-"""What each idea of the architecture is measured against. tests/test_baselines.py holds them to the product."""
+"""A baseline for each design choice. tests/test_baselines.py checks that they compute what psembed does."""

@@ -1,4 +1,4 @@
-"""The two steps of `kernels.skipgram` with nothing rounded: float32 dot products, and the update from their sums.
+"""The two steps of `kernels.skipgram` without quantisation: float32 dot products, and the update from their sums.
 
 A token has a row of slots: its negatives, then its contexts from far left to far right.
 """

@@ -1,7 +1,7 @@
-"""node2vec by Spark joins, with the product's rejection sampling.
+"""node2vec by Spark joins, with psembed's rejection sampling.
 
-The lists are partitioned once and never move. A walker is sent to its node's list to draw a candidate, and to its
-previous node's only where the draw depends on an edge. It carries no path: the steps are grouped at the end.
+Adjacency lists are partitioned once and never move. A walker joins its node's list to draw a candidate, and its
+previous node's list only if an edge must be checked. Walkers carry no path: the steps are grouped at the end.
 """
 
 from functools import reduce
@@ -20,7 +20,7 @@ _ONLY_WALKERS_MOVE = {
 
 
 def shuffled_bytes(spark: SparkSession) -> int:
-    """All that local Spark has written to shuffles, as compressed."""
+    """The compressed bytes that local Spark has written to shuffles so far."""
     context = spark.sparkContext._jsc.sc()
     context.listenerBus().waitUntilEmpty()
     return context.statusStore().executorList(True).head().totalShuffleWrite()

@@ -1,6 +1,6 @@
 """A classic parameter server, which holds whole rows: `python -m benchmarks.baselines.row_server ROWS DIM HOST`.
 
-It has the product's gRPC options and messages, and none of its checks. A row is a vector and then its history.
+It uses psembed's gRPC options and messages, but validates nothing. A row is a vector, then its Adagrad accumulator.
 """
 
 import sys

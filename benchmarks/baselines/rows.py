@@ -1,4 +1,4 @@
-"""Training by pulling rows and pushing their changes, with the product's kernels and batches.
+"""Training by pulling rows and pushing their changes, with psembed's kernels and batches.
 
 A batch pulls each row once however often it occurs, and only the V row of a negative.
 """
@@ -22,7 +22,7 @@ TIMEOUT = 120
 
 
 class Rows:
-    """Node n's U row has the key 2n, and its V row 2n + 1. Keys are dealt to the servers in turn."""
+    """Node n's U row has the key 2n, and its V row 2n + 1. Keys go to the servers round-robin."""
 
     def __init__(self, addresses: list[str], dim: int) -> None:
         self._addresses, self._dim, self._peers = addresses, dim, Peers(OPEN)

@@ -1,4 +1,4 @@
-"""Column slices that lack one idea each: one-byte dot products, or sessions. They are gRPC servers in this process."""
+"""Column slices without one-byte dot products, or without sessions. They are gRPC servers in this process."""
 
 import queue
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ class Float32(Slice):
 
 
 class Resending(Slice):
-    """The server keeps nothing, so the logits come with their batch again."""
+    """The server keeps nothing, so the worker resends each batch with its logits."""
 
     def serve(self, requests: Requests) -> Replies:
         for request in requests:

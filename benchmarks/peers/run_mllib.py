@@ -1,4 +1,4 @@
-"""Spark MLlib's Word2Vec (skip-gram with a hierarchical softmax) on walks that are made already."""
+"""Spark MLlib's Word2Vec (skip-gram with a hierarchical softmax) on precomputed walks."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""PecanPy's own command, in its fastest mode for the case, with clocks on its walks and on gensim's training."""
+"""PecanPy's own command, in its fastest mode for the case, with timers around its walks and on gensim's training."""
 
 import json
 import sys

@@ -1,7 +1,7 @@
-"""One core's time for each way to draw negatives: `python -m benchmarks.probes.negatives WALKS NEGATIVES`.
+"""One core's time for each method of drawing negatives: `python -m benchmarks.probes.negatives WALKS NEGATIVES`.
 
 The number of shared negatives is compiled into the kernels, so give each number its own NUMBA_CACHE_DIR.
-Drawing is not timed. Each figure is the median over batches, the ways taking turns.
+Drawing is not timed. Each figure is the median over batches, with the methods interleaved.
 """
 
 import json
@@ -28,7 +28,7 @@ def main(path: str) -> None:
     workload, random, seconds = Workload.load(path), np.random.default_rng(0), defaultdict(list)
     arrays, recipe = SliceStore(workload.spec(1), 0).arrays, workload.recipe()
     rows, history = arrays["rows"], arrays["history"]
-    # Each way has its own walks, or the first would load the cache for the others.
+    # Each method has its own walks, or the first would warm the CPU cache for the others.
     own = [replace(workload, walks=walks) for walks in np.array_split(workload.walks, 3)]
     streams = own[0].batches(recipe, 0), own[1].batches(recipe, 0, range_size=1), own[2].batches(recipe, 0)
     for ranges, scattered, plain in islice(zip(*streams, strict=False), BATCHES):

@@ -9,7 +9,7 @@ from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import TOOLS, embed
 
 SIZES, EDGES_EACH = (1000, 10_000, 50_000), 32  # as BlogCatalog has
-RUN_ON = {"psembed": SIZES, "pecanpy": SIZES[:2], "fastnode2vec": SIZES, "grape": SIZES}  # PecanPy is behind by then
+RUN_ON = {"psembed": SIZES, "pecanpy": SIZES[:2], "fastnode2vec": SIZES, "grape": SIZES}  # PecanPy loses by 10,000
 
 
 def measure(suite: Suite) -> None:
@@ -24,7 +24,7 @@ def _generated(suite: Suite, tool: str, nodes: int) -> Figures:
 
 
 def overtaken(theirs: dict[int, float], ours: dict[int, float]) -> str:
-    """From seconds by size. Between two sizes, the ratio of the times is taken to be a power of the size."""
+    """The crossover size, from each tool's seconds by size. The ratio of times is interpolated on log scales."""
     sizes = sorted(theirs.keys() & ours.keys())
     if not sizes:
         return ""

@@ -6,7 +6,7 @@ from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import TOOLS, Task, embed, make_walks, vectors_of
 
 GRAPH, TASK = "blogcatalog", Task(p=0.25, q=0.25)
-WALKS = dict.fromkeys(TOOLS, (10, 2)) | {"mllib": (2,), "grape": (40, 10, 2)}  # the slowest, and the fastest
+WALKS = dict.fromkeys(TOOLS, (10, 2)) | {"mllib": (2,), "grape": (40, 10, 2)}  # the slowest and fastest tools
 
 
 def measure(suite: Suite) -> None:

@@ -36,7 +36,7 @@ def measure(suite: Suite) -> None:
 
 
 def _psembed(edges: Path, work: Path, seed: int) -> pd.DataFrame:
-    """In this process, so that Spark starts once."""
+    """Run psembed in this process, so that Spark starts once."""
     shutil.rmtree(work / "psembed", ignore_errors=True)
     in_process("run", edges, "--out", work / "psembed", "--seed", seed)
     return vectors_of("psembed", work)
@@ -52,7 +52,7 @@ def _held_out(suite: Suite, name: str, seed: int) -> Figures:
 
 
 def _pecanpy(suite: Suite, name: str) -> Figures:
-    """It is given no seed, so each run is a new draw."""
+    """PecanPy is given no seed, so its runs are independent."""
     split = hold_out(suite.graph(name))
     figures = embed("pecanpy", split.kept, Task(), suite.work)
     return figures | scores(vectors_of("pecanpy", suite.work), suite.labels(name), split)

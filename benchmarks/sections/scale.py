@@ -28,7 +28,7 @@ def measure(suite: Suite) -> None:
 
 
 def _run(suite: Suite, nodes: int, edges: int) -> Figures:
-    """On a standing tier, whose servers can be asked for the size of their arrays while they hold them."""
+    """Run on a standing tier, so that the servers can be asked for their arrays' size during the run."""
     path, out, peaks = write_power_law(suite.work, nodes, edges), suite.work / "psembed", Counter[str]()
     compile_kernels(suite.work)
     shutil.rmtree(out, ignore_errors=True)
@@ -58,8 +58,8 @@ def _of_servers(tier: Tier) -> Counter[str]:
 
 
 def _of_driver() -> Counter[str]:
-    """The kernel's high-water marks for the command's own process, and for the JVM that it started."""
-    with suppress(psutil.Error, OSError, TypeError):  # they are starting or ending
+    """The peak resident memory of the command's own process, and of the JVM that it started."""
+    with suppress(psutil.Error, OSError, TypeError):  # a process is starting or ending
         for child in psutil.Process().children():
             if str(PSEMBED) in child.cmdline():
                 jvm = sum(_peak(process.pid) for process in child.children() if process.name() == "java")

@@ -1,4 +1,4 @@
-"""node2vec walks on BlogCatalog at p = q = 0.25: their bytes against Spark joins'. `peers` has their time."""
+"""node2vec walks on BlogCatalog at p = q = 0.25: bytes on the tier against Spark joins. `peers` times them."""
 
 from benchmarks.baselines import joins
 from benchmarks.cells import Tables, cell, ratio
@@ -8,7 +8,7 @@ from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import make_walks
 from psembed.spark_jobs.engine.session import start_spark
 
-LENGTH = 10  # since each step is several Spark jobs
+LENGTH = 10  # short, since each step of the baseline is several Spark jobs
 
 
 def measure(suite: Suite) -> None:
