@@ -53,11 +53,11 @@ def wait_until_joined(tier: Tier, servers: list[subprocess.Popen], folder: Path)
         if running and running <= {usage.pid for usage in tier.status().usage.values() if usage.machine == MACHINE}:
             return
         if not running or time.monotonic() > deadline:
-            raise TierError(f"the servers on {MACHINE} did not start: {_last_words(folder)}")
+            raise TierError(f"the servers on {MACHINE} did not start: {_log_tail(folder)}")
         time.sleep(0.05)
 
 
-def _last_words(folder: Path) -> str:
+def _log_tail(folder: Path) -> str:
     return ((folder / "log").read_text(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
 
 
@@ -95,7 +95,7 @@ class LocalTier:
         with self.coordinator.stdout as output:
             address = output.readline().strip()
         if not address:
-            raise TierError(f"the coordinator did not start: {_last_words(Path(self._folder.name))}")
+            raise TierError(f"the coordinator did not start: {_log_tail(Path(self._folder.name))}")
         self.address = address
 
     def add_server(self) -> subprocess.Popen:

@@ -1,4 +1,4 @@
-"""What this machine and this installation have to offer."""
+"""This machine's memory, and the installed release."""
 
 import ctypes
 import platform

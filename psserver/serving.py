@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -19,7 +20,9 @@ from psembed.errors import InputError, PsembedError, TierError, TryAgainError, r
 from psembed.psserver.access import Access, TokenCheck
 from psembed.psserver.metrics import Metrics
 from psembed.psserver.specs import LOOPBACK
-from psembed.psserver.transport import BOTH_ENDS, METHODS, call_kind
+from psembed.psserver.transport import BOTH_ENDS, SERVICES, call_kind
+
+Methods = Mapping[str, Callable[[Any], Message | Iterable[Message]]]  # of one service, by name
 
 _OPTIONS = [
     *BOTH_ENDS,
@@ -77,13 +80,13 @@ class Service:
         if endpoint.metrics_port is not None:
             self.metrics.publish(endpoint.host, endpoint.metrics_port)
 
-    def start(self, functions: Mapping[str, Callable[[Any], Any]]) -> None:
-        """Serve each named method with a plain function from its request (or their iterator) to its reply."""
-        services = sorted({METHODS[name].containing_service.full_name for name in functions})
-        for name, function in functions.items():
-            handlers = {name: _Handler(METHODS[name], function, self.metrics).for_grpc()}
-            service = METHODS[name].containing_service.full_name
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+    def start(self, **offered: Methods) -> None:
+        """Serve the named services. A method is a plain function from its request (or their iterator) to its reply."""
+        for service, functions in offered.items():
+            full_name, methods = SERVICES[service].full_name, SERVICES[service].methods_by_name
+            handlers = {name: _Handler(methods[name], f, self.metrics).for_grpc() for name, f in functions.items()}
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(full_name, handlers)])
+        services = sorted(SERVICES[service].full_name for service in offered)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self._names += services

@@ -4,24 +4,22 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.message import Message
 
 from psembed.errors import InputError, TierError, TryAgainError
 from psembed.psserver.access import Access
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
 from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tables_pb2, tier_pb2
 
+Reply = TypeVar("Reply", bound=Message)
+
 POLL_SECONDS = 0.5  # how often a waiting caller asks whether the wait is still worth it
-METHODS: dict[str, MethodDescriptor] = {
-    method.name: method
-    for module in (tier_pb2, graph_pb2, slices_pb2, tables_pb2, replication_pb2)
-    for service in module.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-}
+_PROTOS = tier_pb2, graph_pb2, slices_pb2, tables_pb2, replication_pb2
+SERVICES = {name: service for proto in _PROTOS for name, service in proto.DESCRIPTOR.services_by_name.items()}
 
 BOTH_ENDS = [
     # Senders cut their messages well below this; the default of 4 MiB would leave no room for a wide row.
@@ -40,7 +38,7 @@ _CHANNEL = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-_PASSING = {
+_TRANSIENT = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -67,10 +65,10 @@ class Method(NamedTuple):
     stub: Any
     metadata: tuple[tuple[str, str], ...]
 
-    def __call__(self, request: Any, timeout: float | None = None) -> Any:
+    def __call__(self, request: Message | Iterator[Message], timeout: float | None = None) -> Any:
         return self.stub(request, timeout=timeout, metadata=self.metadata)
 
-    def future(self, request: Any, timeout: float) -> grpc.Future:
+    def future(self, request: Message | Iterator[Message], timeout: float) -> grpc.Future:
         return self.stub.future(request, timeout=timeout, metadata=self.metadata)
 
 
@@ -91,14 +89,15 @@ class Peers:
         self._channels: dict[str, grpc.Channel] = {}
         self._lock = threading.Lock()
 
-    def method(self, peer: str, name: str) -> Method:
-        """A method on a server or at an address."""
-        address, method = address_of(peer), METHODS[name]
+    def method(self, peer: str, rpc: str, reply: type[Message]) -> Method:
+        """An RPC such as "Slices/Train", on a server or at an address. `reply` is the type that it returns."""
+        address, (service, name) = address_of(peer), rpc.split("/")
+        method = SERVICES[service].methods_by_name[name]
+        assert reply.DESCRIPTOR is method.output_type, f"{rpc} returns {method.output_type.name}"
         with self._lock:
             if address not in self._channels:
                 self._channels[address] = open_channel(address, self.access)
             channel = self._channels[address]
-        parse = GetMessageClass(method.output_type).FromString
 
         def counted(data: bytes) -> bytes:
             with self._lock:
@@ -108,13 +107,13 @@ class Peers:
         stub = getattr(channel, call_kind(method))(
             f"/{method.containing_service.full_name}/{name}",
             request_serializer=lambda message: counted(message.SerializeToString()),
-            response_deserializer=lambda data: parse(counted(data)),
+            response_deserializer=lambda data: reply.FromString(counted(data)),
         )
         return Method(stub, self.access.metadata)
 
-    def call(self, peer: str, name: str, request: Any, timeout: float) -> Any:
+    def call(self, peer: str, rpc: str, request: Message, reply: type[Reply], timeout: float) -> Reply:
         with answers_from(peer):
-            return self.method(peer, name)(request, timeout=timeout)
+            return self.method(peer, rpc, reply)(request, timeout=timeout)
 
     def close(self) -> None:
         for channel in self._channels.values():
@@ -134,7 +133,7 @@ def answers_from(peer: str) -> Iterator[None]:
             raise InputError(f"{address} refused the call: {error.details()}; check --token-file") from None
         if code in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
             raise TryAgainError(f"{address} did not answer in time") from None
-        raise (TryAgainError if code in _PASSING else TierError)(f"{address}: {error.details()}") from None
+        raise (TryAgainError if code in _TRANSIENT else TierError)(f"{address}: {error.details()}") from None
 
 
 def await_reply(peer: str, future: grpc.Future, still_wanted: Callable[[], bool]) -> Any:

@@ -28,7 +28,7 @@ def serve(rows: int, dim: int, host: str = LOOPBACK) -> Service:
         return Empty()
 
     service = Service(Endpoint(host), OPEN, threads=256)
-    service.start({"ReadRows": pull, "WriteRows": push})
+    service.start(Slices={"ReadRows": pull, "WriteRows": push})
     return service
 
 

@@ -17,6 +17,7 @@ from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.specs import LOOPBACK
 from psembed.psserver.transport import Peers
 from psembed.psserver.wire import slices_pb2 as pb
+from psembed.psserver.wire.tier_pb2 import Empty
 
 TIMEOUT = 120
 
@@ -30,7 +31,7 @@ class Rows:
     def pull(self, keys: np.ndarray) -> np.ndarray:
         values = np.empty((len(keys), self._dim + 1), np.float32)
         calls = [
-            (own, self._peers.method(address, "ReadRows").future(pb.RowsRequest(nodes=held), TIMEOUT))
+            (own, self._peers.method(address, "Slices/ReadRows", pb.Rows).future(pb.RowsRequest(nodes=held), TIMEOUT))
             for address, own, held in self._messages(keys)
         ]
         for own, call in calls:
@@ -39,7 +40,9 @@ class Rows:
 
     def push(self, keys: np.ndarray, changes: np.ndarray) -> None:
         calls = [
-            self._peers.method(address, "WriteRows").future(pb.Rows(nodes=held, values=changes[own].tobytes()), TIMEOUT)
+            self._peers.method(address, "Slices/WriteRows", Empty).future(
+                pb.Rows(nodes=held, values=changes[own].tobytes()), TIMEOUT
+            )
             for address, own, held in self._messages(keys)
         ]
         for call in calls:

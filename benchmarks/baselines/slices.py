@@ -97,7 +97,10 @@ def train(kind: type[Float32 | Resending], workload: Workload, count: int) -> tu
 
     def work(lane: int) -> None:
         outboxes = [queue.SimpleQueue() for _ in slices]
-        streams = [peers.method(s.address, "Train")(iter(o.get, None)) for s, o in zip(services, outboxes, strict=True)]
+        streams = [
+            peers.method(s.address, "Slices/Train", pb.TrainReply)(iter(o.get, None))
+            for s, o in zip(services, outboxes, strict=True)
+        ]
 
         def exchange(requests: list[pb.TrainRequest]) -> list[pb.TrainReply]:
             for outbox in outboxes:
@@ -117,7 +120,7 @@ def train(kind: type[Float32 | Resending], workload: Workload, count: int) -> tu
 
     with ExitStack() as stack:
         for service, own in zip(services, slices, strict=True):
-            service.start({"Train": own.serve})
+            service.start(Slices={"Train": own.serve})
             stack.callback(service.stop)
         stack.callback(peers.close)
         workload.in_lanes(work)

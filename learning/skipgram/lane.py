@@ -11,7 +11,7 @@ from psembed.learning.skipgram.loss import LossWatch, diverged
 from psembed.learning.skipgram.recipe import DECAY, RANGE_SIZE, Recipe
 from psembed.psserver.arrays import pack
 from psembed.psserver.client.session import Session
-from psembed.psserver.client.tier import Layout, Tier
+from psembed.psserver.client.tier import Routes, Tier
 from psembed.psserver.kernels import allreduce
 from psembed.psserver.wire import slices_pb2 as pb
 
@@ -57,11 +57,11 @@ class Lane:
         opening.range_size, opening.decay = RANGE_SIZE, self.decay
         watch, reached, tokens = LossWatch(), 0, 0
 
-        def attempt(layout: Layout) -> bool:
+        def attempt(routes: Routes) -> bool:
             nonlocal reached, tokens
             before, update = reached, None
             try:
-                position = session.connect(layout)
+                position = session.connect(routes)
                 for batch in self._batches(feed(position), position):
                     replies = session.exchange(update, self._message(batch))
                     progress = (self.round + batch.position / end) / self.rounds

@@ -1,7 +1,7 @@
 """Loading a graph onto a tier, and asking it for walkers' next steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psembed.psserver.arrays import blocks, pack
-from psembed.psserver.client.tier import Layout, Tier
+from psembed.psserver.client.tier import MakeRequest, Routes, Tier
 from psembed.psserver.kernels.adjacency import group_by_partition
 from psembed.psserver.specs import MAX_WALKERS
+from psembed.psserver.transport import Reply
 from psembed.psserver.wire import graph_pb2 as pb
+from psembed.psserver.wire.tier_pb2 import Empty
 
 _WIRE_TYPES = {
     "nodes": np.int32,
@@ -47,7 +49,7 @@ class Lists(NamedTuple):
 class GraphClient:
     def __init__(self, tier: Tier, store: str) -> None:
         self._tier, self._store = tier, store
-        spec = tier.layout(store).store.spec
+        spec = tier.routes(store).store.spec
         self.nodes, self.weighted, self._partitions = spec.graph.nodes, spec.graph.weighted, spec.partitions
 
     def beside(self, store: str) -> "GraphClient":
@@ -65,7 +67,7 @@ class GraphClient:
                 )
                 for index, own in self._split(nodes[block])
             }
-            self._on_every_copy("PushDegrees", requests)
+            self._on_every_copy("Graph/PushDegrees", requests, Empty)
 
     def push_entries(
         self,
@@ -90,11 +92,12 @@ class GraphClient:
                     weights=pack(weights[block][own], np.float64) if self.weighted else b"",
                     times=b"" if times is None else pack(times[block][own], np.float64),
                 )
-            self._on_every_copy("PushEntries", requests)
+            self._on_every_copy("Graph/PushEntries", requests, Empty)
 
     def seal(self) -> tuple[int, int]:
         """Open the graph to queries, and return the numbers of nodes and entries that the servers counted."""
-        counts = self._on_every_copy("Seal", dict.fromkeys(range(self._partitions), lambda route: route))
+        requests = dict.fromkeys(range(self._partitions), lambda route: route)
+        counts = self._on_every_copy("Graph/Seal", requests, pb.GraphCount)
         return sum(count.nodes for count in counts), sum(count.entries for count in counts)
 
     def step(
@@ -108,11 +111,11 @@ class GraphClient:
             for index, own in groups.items():
                 fields[index] |= {name: pack(values.take(own), _WIRE_TYPES[name]) for name, values in columns.items()}
 
-        def attempt(layout: Layout) -> dict[int, pb.Answers]:
+        def attempt(routes: Routes) -> dict[int, pb.Answers]:
             requests: dict[str, pb.StepRequest] = defaultdict(lambda: copy(header))
             for index, own in fields.items():
-                requests[layout.primary(index)].queries.add(route=layout.route(index), **own)
-            replies = self._tier.gather("Step", list(requests.items()))
+                requests[routes.primary(index)].queries.add(route=routes.route(index), **own)
+            replies = self._tier.gather("Graph/Step", list(requests.items()), pb.StepReply)
             return {
                 queries.route.partition: answers
                 for request, reply in zip(requests.values(), replies, strict=True)
@@ -140,7 +143,7 @@ class GraphClient:
                 first, more = 0, True
                 while more:
                     request = partial(pb.ListsRequest, nodes=pack(nodes[own], np.int32), first=first)
-                    (reply,) = self._tier.on_primaries(self._store, "ReadLists", {index: request})
+                    (reply,) = self._tier.on_primaries(self._store, "Graph/ReadLists", {index: request}, pb.Lists)
                     counts, shares = np.frombuffer(reply.counts, np.int32), np.frombuffer(reply.shares, np.float32)
                     yield Lists(own[counts > 0], counts[counts > 0], np.frombuffer(reply.neighbours, np.int32), shares)
                     first, more = first + len(shares), reply.more
@@ -150,14 +153,14 @@ class GraphClient:
         order, bounds = group_by_partition(np.require(nodes, np.int32, ["C", "W"]), self._partitions)
         return ((int(k), order[bounds[k] : bounds[k + 1]]) for k in np.flatnonzero(np.diff(bounds)))
 
-    def _on_every_copy(self, method: str, requests: Mapping[int, Callable[..., Any]]) -> list[Any]:
+    def _on_every_copy(self, rpc: str, requests: Mapping[int, MakeRequest], reply: type[Reply]) -> list[Reply]:
         """A graph is written once, to all its copies. Returns one reply a partition."""
 
-        def attempt(layout: Layout) -> list[Any]:
-            copies = [(index, held.server) for index in requests for held in layout.store.partitions[index].copies]
-            calls = [(server, requests[index](route=layout.route(index))) for index, server in copies]
-            replies = self._tier.gather(method, calls)
-            return list({index: reply for (index, _), reply in zip(copies, replies, strict=True)}.values())
+        def attempt(routes: Routes) -> list[Reply]:
+            copies = [(index, held.server) for index in requests for held in routes.store.partitions[index].copies]
+            calls = [(server, requests[index](route=routes.route(index))) for index, server in copies]
+            replies = self._tier.gather(rpc, calls, reply)
+            return list({index: found for (index, _), found in zip(copies, replies, strict=True)}.values())
 
         return self._tier.retrying(self._store, attempt)
 

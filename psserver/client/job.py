@@ -16,22 +16,23 @@ class Job:
     def __init__(self, tier: Tier, label: str = "job", lease_seconds: float = 60.0) -> None:
         self.tier, self.name = tier, f"{label[:100]}-{uuid.uuid4().hex[:8]}"
         self._lease, self._closed = pb.Job(name=self.name, lease_seconds=lease_seconds), threading.Event()
-        tier.coordinator("OpenJob", self._lease)
+        tier.coordinator("Coordinator/OpenJob", self._lease, pb.Empty)
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
 
     def create_store(self, name: str, spec: pb.StoreSpec) -> str:
         """Returns the store's full name, by which any connection can reach it."""
-        self.tier.adopt(self.tier.coordinator("CreateStore", pb.Store(name=f"{self.name}/{name}", spec=spec)))
-        return f"{self.name}/{name}"
+        store = pb.Store(name=f"{self.name}/{name}", spec=spec)
+        self.tier.adopt(self.tier.coordinator("Coordinator/CreateStore", store, pb.MapReply))
+        return store.name
 
     def drop_store(self, store: str) -> None:
-        self.tier.coordinator("DropStore", pb.Store(name=store))
+        self.tier.coordinator("Coordinator/DropStore", pb.Store(name=store), pb.Empty)
 
     def close(self) -> None:
         self._closed.set()
         self._renewer.join()
-        self._tell("CloseJob")
+        self._notify("Coordinator/CloseJob")
 
     def __enter__(self) -> Self:
         return self
@@ -41,9 +42,9 @@ class Job:
 
     def _renew(self) -> None:
         while not self._closed.wait(self._lease.lease_seconds / 6):
-            self._tell("RenewJob")
+            self._notify("Coordinator/RenewJob")
 
-    def _tell(self, method: str) -> None:
+    def _notify(self, rpc: str) -> None:
         """One try is enough: a later renewal makes up for a missed one, and the lease for a missed close."""
         with suppress(TierError):
-            self.tier.peers.call(self.tier.address, method, self._lease, COORDINATOR_TIMEOUT)
+            self.tier.peers.call(self.tier.address, rpc, self._lease, pb.Empty, COORDINATOR_TIMEOUT)

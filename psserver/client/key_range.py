@@ -1,15 +1,14 @@
 """Calls to one partition of a table, and the checks on what a caller passes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from psembed.errors import InputError, require
 from psembed.psserver.arrays import blocks, pack
-from psembed.psserver.client.tier import Tier
+from psembed.psserver.client.tier import MakeRequest, Tier
 from psembed.psserver.rows import DIGEST_BYTES, RecentLists, digest_of
 from psembed.psserver.specs import table_keys
 from psembed.psserver.wire import tables_pb2 as pb
@@ -34,11 +33,10 @@ class KeyRange:
         for block in blocks(share.stop - share.start, 4 * (self.table.width + self.table.state_width)):
             yield slice(share.start + block.start, share.start + block.stop)
 
-    def call(self, method: str, request: Callable[..., Any]) -> Any:
-        """`request` makes the message for `route=`."""
-        return self._tier.on_primaries(self._store, method, {self._index: request})[0]
+    def call(self, method: str, request: MakeRequest) -> pb.TableReply:
+        return self._tier.on_primaries(self._store, f"Tables/{method}", {self._index: request}, pb.TableReply)[0]
 
-    def call_with_keys(self, method: str, request: Callable[..., Any], keys: np.ndarray) -> pb.TableReply:
+    def call_with_keys(self, method: str, request: MakeRequest, keys: np.ndarray) -> pb.TableReply:
         """`request` also takes `keys=`, which name one piece in the shortest form that the server understands."""
         rows = keys - self._keys.start
         if rows[-1] - rows[0] == len(rows) - 1:
@@ -54,7 +52,8 @@ class KeyRange:
         return self.call(method, partial(request, keys=pb.Keys(list=listed)))
 
     def clocks(self) -> pb.VectorClock:
-        return self.call("ReadClocks", lambda route: route)
+        request = {self._index: lambda route: route}
+        return self._tier.on_primaries(self._store, "Tables/ReadClocks", request, pb.VectorClock)[0]
 
     def excuse(self, worker: int) -> None:
         self.call("Excuse", partial(pb.ExcuseRequest, worker=worker))

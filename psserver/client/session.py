@@ -3,9 +3,9 @@
 import queue
 import threading
 import time
-from typing import Any, Self
+from typing import Self
 
-from psembed.psserver.client.tier import Layout, Tier
+from psembed.psserver.client.tier import Routes, Tier
 from psembed.psserver.transport import POLL_SECONDS, answers_from
 from psembed.psserver.wire import slices_pb2 as pb
 
@@ -14,7 +14,7 @@ class _Stream:
     def __init__(self, tier: Tier, server: str) -> None:
         self.server = server
         self.outbox: queue.SimpleQueue[pb.TrainRequest | None] = queue.SimpleQueue()
-        self.replies: Any = tier.peers.method(server, "Train")(iter(self.outbox.get, None))
+        self.replies = tier.peers.method(server, "Slices/Train", pb.TrainReply)(iter(self.outbox.get, None))
 
 
 class Session:
@@ -28,13 +28,13 @@ class Session:
         self._watchdog = threading.Thread(target=self._watch, daemon=True)
         self._watchdog.start()
 
-    def connect(self, layout: Layout) -> int:
+    def connect(self, routes: Routes) -> int:
         """Open the streams, and return the number of the lane's walks that every slice is past."""
         self._disconnect()
-        requests = [pb.TrainRequest(open=self._opening) for _ in layout.store.partitions]
+        requests = [pb.TrainRequest(open=self._opening) for _ in routes.store.partitions]
         for index, request in enumerate(requests):
-            request.open.route.CopyFrom(layout.route(index))
-            self._streams.append(_Stream(self._tier, layout.primary(index)))
+            request.open.route.CopyFrom(routes.route(index))
+            self._streams.append(_Stream(self._tier, routes.primary(index)))
         return min(reply.position for reply in self._round_trip(requests))
 
     def exchange(self, update: pb.Update | None, batch: pb.Batch | None) -> list[pb.TrainReply]:

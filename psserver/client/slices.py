@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from psembed.psserver.arrays import blocks, pack
-from psembed.psserver.client.tier import Tier
+from psembed.psserver.client.tier import MakeRequest, Tier
 from psembed.psserver.specs import BLOCK_ENTRIES, slice_columns, whole_lines
+from psembed.psserver.transport import Reply
 from psembed.psserver.wire import slices_pb2 as pb
+from psembed.psserver.wire.tier_pb2 import Empty
 
 
 class SlicesClient:
@@ -16,7 +18,7 @@ class SlicesClient:
 
     def __init__(self, tier: Tier, store: str) -> None:
         self.tier, self.store = tier, store
-        spec = tier.layout(store).store.spec
+        spec = tier.routes(store).store.spec
         self.nodes, self.dim = spec.slices.nodes, spec.slices.dim
         self._columns = [slice_columns(self.dim, spec.partitions, index) for index in range(spec.partitions)]
         self._row_bytes = 8 * (len(max(self._columns, key=len)) + 2)
@@ -25,8 +27,8 @@ class SlicesClient:
         """The nodes' values, and their histories as the mean over all columns, which no slicing changes."""
         values, history = np.empty((len(nodes), 2, self.dim), np.float32), np.zeros((len(nodes), 2))
         for block in blocks(len(nodes), self._row_bytes):
-            replies = self._on_each("ReadRows", partial(pb.RowsRequest, nodes=pack(nodes[block], np.int32)))
-            for columns, rows in zip(self._columns, replies, strict=True):
+            request = partial(pb.RowsRequest, nodes=pack(nodes[block], np.int32))
+            for columns, rows in zip(self._columns, self._on_each("Slices/ReadRows", request, pb.Rows), strict=True):
                 part = np.frombuffer(rows.values, np.float32).reshape(-1, 2, len(columns))
                 values[block, :, columns.start : columns.stop] = part
                 history[block] += np.frombuffer(rows.history, np.float32).reshape(-1, 2) * (len(columns) / self.dim)
@@ -44,7 +46,7 @@ class SlicesClient:
             for index, columns in enumerate(self._columns):
                 part = b"" if values is None else pack(values[block, :, columns.start : columns.stop], np.float32)
                 requests[index] = partial(pb.Rows, values=part, **shared)
-            self.tier.on_primaries(self.store, "WriteRows", requests)
+            self.tier.on_primaries(self.store, "Slices/WriteRows", requests, Empty)
 
     def multiply(
         self, counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: float = 1.0, v: float = 1.0
@@ -64,16 +66,17 @@ class SlicesClient:
                     u=u,
                     v=v,
                 )
-                parts = (np.frombuffer(reply.values, np.float32) for reply in self._on_each("Multiply", request))
-                sums[block.start + present] += np.hstack([part.reshape(len(present), -1) for part in parts])
+                replies = self._on_each("Slices/Multiply", request, pb.Sums)
+                parts = [np.frombuffer(reply.values, np.float32).reshape(len(present), -1) for reply in replies]
+                sums[block.start + present] += np.hstack(parts)
         return sums
 
     def progress(self) -> pb.SliceProgress:
-        return self.tier.on_primaries(self.store, "Progress", {0: lambda route: route})[0]
+        return self.tier.on_primaries(self.store, "Slices/Progress", {0: lambda route: route}, pb.SliceProgress)[0]
 
     def flush(self) -> None:
         """Return once every copy holds all training so far."""
-        self._on_each("Flush", lambda route: route)
+        self._on_each("Replication/Flush", lambda route: route, Empty)
 
-    def _on_each(self, method: str, make: Any) -> list[Any]:
-        return self.tier.on_primaries(self.store, method, dict.fromkeys(range(len(self._columns)), make))
+    def _on_each(self, rpc: str, make: MakeRequest, reply: type[Reply]) -> list[Reply]:
+        return self.tier.on_primaries(self.store, rpc, dict.fromkeys(range(len(self._columns)), make), reply)

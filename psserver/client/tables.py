@@ -24,7 +24,7 @@ class Table:
     """A row of `width` float32 for each key in range(`keys`). `name` opens it from any other connection."""
 
     def __init__(self, tier: Tier, name: str) -> None:
-        spec = tier.layout(name).store.spec
+        spec = tier.routes(name).store.spec
         require(spec.HasField("table"), f"{name} is not a table")
         self.name, self.keys, self.width, self._spec = name, spec.table.keys, spec.table.width, spec.table
         self._ranges = [KeyRange(tier, name, spec, index) for index in range(spec.partitions)]

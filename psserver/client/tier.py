@@ -6,21 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
+
+from google.protobuf.message import Message
 
 from psembed.errors import PartitionLostError, TierError, TryAgainError
 from psembed.psserver.access import OPEN, Access
-from psembed.psserver.transport import Peers, address_of, await_reply
+from psembed.psserver.transport import Peers, Reply, address_of, await_reply
 from psembed.psserver.wire import tier_pb2 as pb
 
 T = TypeVar("T")
+MakeRequest = Callable[..., Message]  # from `route=`
 
 DEFAULT_TIMEOUT = 120.0
 COORDINATOR_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class Routes:
     """Where one store's partitions were at one version of the map."""
 
     store: pb.Store
@@ -53,49 +56,49 @@ class Tier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def coordinator(self, method: str, request: Any) -> Any:
-        return self._persist(lambda: self.peers.call(self.address, method, request, COORDINATOR_TIMEOUT))
+    def coordinator(self, rpc: str, request: Message, reply: type[Reply]) -> Reply:
+        return self._until_timeout(lambda: self.peers.call(self.address, rpc, request, reply, COORDINATOR_TIMEOUT))
 
     def status(self) -> pb.StatusReply:
-        return self.coordinator("Status", pb.Empty())
+        return self.coordinator("Coordinator/Status", pb.Empty(), pb.StatusReply)
 
-    def layout(self, store: str) -> Layout:
-        """By the cached map, unless that does not know the store."""
+    def routes(self, store: str) -> Routes:
+        """From the cached map, which is fetched again if it lacks the store."""
         if store not in self._map.stores:
-            self.adopt(self.coordinator("GetMap", pb.MapRequest(known_version=self._map.version)))
+            self.adopt(self.coordinator("Coordinator/GetMap", pb.MapRequest(), pb.MapReply))
         tier_map = self._map
         if store not in tier_map.stores:
             raise TierError(f"the tier has no store {store}: its job ended, or the job's lease lapsed")
-        return Layout(tier_map.stores[store], tier_map.version)
+        return Routes(tier_map.stores[store], tier_map.version)
 
     def refresh(self) -> None:
-        """Fetch the map if the coordinator is up. Work goes on by the old one if it is not."""
+        """Fetch the map if the coordinator is up. If it is down, the cached map stays in use."""
         request = pb.MapRequest(known_version=self._map.version)
         with suppress(TryAgainError):
-            self.adopt(self.peers.call(self.address, "GetMap", request, COORDINATOR_TIMEOUT))
+            self.adopt(self.peers.call(self.address, "Coordinator/GetMap", request, pb.MapReply, COORDINATOR_TIMEOUT))
 
-    def retrying(self, store: str, attempt: Callable[[Layout], T]) -> T:
-        """Repeat `attempt`, by a fresh layout each time, for as long as it raises TryAgainError."""
+    def retrying(self, store: str, attempt: Callable[[Routes], T]) -> T:
+        """Repeat `attempt`, with fresh routes each time, for as long as it raises TryAgainError."""
 
         def once() -> T:
-            layout = self.layout(store)
+            routes = self.routes(store)
             try:
-                for index, placement in enumerate(layout.store.partitions):
+                for index, placement in enumerate(routes.store.partitions):
                     if placement.lost:
                         raise PartitionLostError(
-                            f"server {address_of(layout.primary(index))} stopped answering, "
+                            f"server {address_of(routes.primary(index))} stopped answering, "
                             f"and held the only copy of partition {index} of {store}"
                         )
-                return attempt(layout)
+                return attempt(routes)
             except (TryAgainError, PartitionLostError):
                 self.refresh()
                 raise
 
-        return self._persist(once)
+        return self._until_timeout(once)
 
-    def gather(self, method: str, calls: Sequence[tuple[str, Any]]) -> list[Any]:
+    def gather(self, rpc: str, calls: Sequence[tuple[str, Message]], reply: type[Reply]) -> list[Reply]:
         """Make (server, request) calls at once, and return their replies. For use within `retrying`."""
-        futures = [self.peers.method(server, method).future(request, timeout=self.timeout) for server, request in calls]
+        futures = [self.peers.method(server, rpc, reply).future(request, self.timeout) for server, request in calls]
         try:
             return [
                 await_reply(server, future, partial(self.still_serves, server))
@@ -105,12 +108,14 @@ class Tier:
             for future in futures:
                 future.cancel()
 
-    def on_primaries(self, store: str, method: str, requests: Mapping[int, Callable[..., Any]]) -> list[Any]:
-        """Send each of these partitions' primaries the request that its function makes for `route=`."""
+    def on_primaries(
+        self, store: str, rpc: str, requests: Mapping[int, MakeRequest], reply: type[Reply]
+    ) -> list[Reply]:
+        """Send each of these partitions' primaries the request that its function makes."""
 
-        def attempt(layout: Layout) -> list[Any]:
-            calls = [(layout.primary(index), make(route=layout.route(index))) for index, make in requests.items()]
-            return self.gather(method, calls)
+        def attempt(routes: Routes) -> list[Reply]:
+            calls = [(routes.primary(index), make(route=routes.route(index))) for index, make in requests.items()]
+            return self.gather(rpc, calls, reply)
 
         return self.retrying(store, attempt)
 
@@ -123,7 +128,7 @@ class Tier:
         if reply.map.version > self._map.version:
             self._map = reply.map
 
-    def _persist(self, attempt: Callable[[], T]) -> T:
+    def _until_timeout(self, attempt: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + self.timeout, 0.02
         while True:
             try:

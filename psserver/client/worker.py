@@ -29,9 +29,9 @@ class Worker:
     ) -> None:
         self._table, self._number, self._stay, self._filtered = ranges[0].table, number, stay, significant is not None
         self._clock, self._pushes, self._closed = clock, 0, False
-        self._stopped, self._room = threading.Event(), threading.Semaphore(MAX_PENDING)
+        self._stopped, self._pending_slots = threading.Event(), threading.Semaphore(MAX_PENDING)
         self._failure: BaseException | None = None
-        self._lanes = {
+        self._threads = {
             RangeView(part, number, cache, significant, self._stopped): ThreadPoolExecutor(1) for part in ranges
         }
         self._start(lambda view: view.begin(clock), None)
@@ -90,7 +90,7 @@ class Worker:
     def _stop(self) -> None:
         self._closed = True
         self._stopped.set()
-        for thread in self._lanes.values():
+        for thread in self._threads.values():
             thread.shutdown(wait=False)
 
     def _start(self, work: Callable[[RangeView], None], result: T, after: Iterable[Future] = ()) -> Future[T]:
@@ -100,7 +100,7 @@ class Worker:
             raise self._failure
         earlier, whole, lock = list(after), Future[T](), threading.Lock()
         whole.set_running_or_notify_cancel()  # it cannot be cancelled
-        left, failed = len(self._lanes), False
+        left, failed = len(self._threads), False
 
         def part_done(part: Future[Any]) -> None:
             nonlocal left, failed
@@ -108,14 +108,14 @@ class Worker:
                 left, failed = left - 1, failed or part.exception() is not None
                 if left:
                     return
-            self._room.release()
+            self._pending_slots.release()
             if failed:
                 whole.set_exception(self._failure)
             else:
                 whole.set_result(result)
 
-        self._room.acquire()
-        for view, thread in self._lanes.items():
+        self._pending_slots.acquire()
+        for view, thread in self._threads.items():
             thread.submit(self._run, work, view, earlier).add_done_callback(part_done)
         return whole
 

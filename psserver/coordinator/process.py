@@ -50,7 +50,7 @@ def run_coordinator(
     service.metrics.gauge("jobs", "Open jobs.", lambda: len(registry.map.jobs))
     service.metrics.gauge("partitions_short", "Partitions that are lost or short of copies.", registry.short_partitions)
     service.start(
-        {
+        Coordinator={
             "Heartbeat": registry.heartbeat,
             "GetMap": registry.get_map,
             "Status": registry.status,

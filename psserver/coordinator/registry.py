@@ -99,7 +99,7 @@ class Registry:
                 store = draft.stores[request.name]
                 store.CopyFrom(pb.Store(name=request.name, spec=request.spec))
                 placement.place(store, ring, self._next_number)
-                _require_room(draft, f"{request.name} ({sum(sizes) / 2**20:,.0f} MiB a copy)")
+                _require_capacity(draft, f"{request.name} ({sum(sizes) / 2**20:,.0f} MiB a copy)")
         return pb.MapReply(map=self.map)
 
     def drop_store(self, request: pb.Store) -> pb.Empty:
@@ -116,7 +116,7 @@ class Registry:
         """Give up on silent servers and lapsed leases. Call it several times within `dead_after`."""
         with self._lock:
             now = self._clock()
-            if now - self._last_expiry > self._dead_after / 2:  # it was this process that stood still
+            if now - self._last_expiry > self._dead_after / 2:  # this process itself was paused
                 self._heard = dict.fromkeys(self._heard, now)
             self._last_expiry = now
             allowed = {server.name: self._dead_after for server in self.map.servers}
@@ -168,7 +168,7 @@ def _ring(tier_map: pb.TierMap) -> Ring:
     return Ring(server.name for server in tier_map.servers if not server.draining)
 
 
-def _require_room(tier_map: pb.TierMap, newcomer: str) -> None:
+def _require_capacity(tier_map: pb.TierMap, newcomer: str) -> None:
     held = bytes_by_server(tier_map.stores.values())
     for server in tier_map.servers:
         require(

@@ -13,7 +13,7 @@ from psembed.psserver.kernels.hashing import STEPS, mix, uniform
 from psembed.psserver.kernels.jit import inline, kernel
 
 at = np.uint64  # an unsigned index spares numba's test for a negative one
-ABREAST = 32  # searches that advance together
+INTERLEAVED = 32  # searches that advance together
 
 
 @inline
@@ -34,8 +34,8 @@ def _search_each(values: Any, places: Any, sizes: Any, wanted: Any) -> None:
     One binary search waits on each load and mispredicts each turn, so a group of them take their steps together.
     No size is 0.
     """
-    for first in range(0, len(places), ABREAST):
-        end, widest = min(first + ABREAST, len(places)), 0
+    for first in range(0, len(places), INTERLEAVED):
+        end, widest = min(first + INTERLEAVED, len(places)), 0
         for i in range(first, end):
             widest = max(widest, sizes[at(i)])
         while widest > 1:

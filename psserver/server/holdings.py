@@ -25,12 +25,12 @@ class Holdings:
         self.me, self._coordinator, self._make_store = me, coordinator, make_store
         self.map = pb.TierMap()
         self.partitions: dict[tuple[str, int], Partition] = {}  # replaced whole, so readers need no lock
-        self._peers, self._beating = Peers(access), threading.RLock()
+        self._peers, self._heartbeat_lock = Peers(access), threading.RLock()
 
     def copy(self, route: pb.Route) -> Partition:
         """This server's copy of a partition, by a map at least as new as the caller's."""
         if route.version > self.map.version:
-            with self._beating:
+            with self._heartbeat_lock:
                 if route.version > self.map.version:
                     self.heartbeat()
         partition = self.partitions.get((route.store, route.partition))
@@ -50,7 +50,7 @@ class Holdings:
         return max((partition.lag for partition in self.partitions.values()), default=0)
 
     def heartbeat(self) -> None:
-        with self._beating:
+        with self._heartbeat_lock:
             held = self.partitions.values()
             usage = pb.Usage(
                 pid=os.getpid(),
@@ -61,7 +61,9 @@ class Holdings:
             )
             filled = [done for partition in held for done in partition.filled()]
             request = pb.HeartbeatRequest(server=self.me, known_version=self.map.version, filled=filled, usage=usage)
-            reply = self._peers.call(self._coordinator, "Heartbeat", request, HEARTBEAT_TIMEOUT)
+            reply = self._peers.call(
+                self._coordinator, "Coordinator/Heartbeat", request, pb.MapReply, HEARTBEAT_TIMEOUT
+            )
             if reply.HasField("map"):
                 self._adopt(reply.map)
 

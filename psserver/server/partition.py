@@ -1,4 +1,4 @@
-"""One copy of one partition, and its two parts in replication: the primary ships, the other copies receive.
+"""One copy of one partition, and its two roles in replication: the primary ships, the other copies receive.
 
 A primary has one shipment out at a time, and acknowledges only what every copy has. So when it is replaced, the
 copies differ at most in the rows of the last shipment that each saw. The new primary asks them for those rows
@@ -19,7 +19,7 @@ from psembed.psserver.arrays import blocks, pack, unpack_indexes
 from psembed.psserver.stores.base import Store
 from psembed.psserver.transport import Peers, answers_from, await_reply
 from psembed.psserver.wire.replication_pb2 import Block, Sender, Shipment
-from psembed.psserver.wire.tier_pb2 import Copy, Filled, Placement, Route
+from psembed.psserver.wire.tier_pb2 import Copy, Empty, Filled, Placement, Route
 
 SHIP_TIMEOUT = 300.0  # a last resort: the wait for a silent copy ends when the coordinator gives up on it
 TAKE_OVER_TIMEOUT = 10.0
@@ -34,7 +34,7 @@ class Partition:
         self._making, self._shipping = threading.Lock(), threading.RLock()
         self._last_received = (0, 0)  # the epoch and number of the last shipment taken
         self._numbers = count(1)
-        self._led_epoch = 1  # the epoch that this copy last took over; at the first, all copies are alike
+        self._taken_over_epoch = 1  # the epoch that this copy last took over; at the first, all copies are alike
         self._last_rows = _NO_ROWS  # of the last shipment, sent or received
         self._following: set[int] = set()  # serials of joining copies that get shipments
         self._filled: list[Filled] = []
@@ -99,7 +99,7 @@ class Partition:
                 return
             self._shipments_begun += 1
             began = time.monotonic()
-            placement = self._lead()
+            placement = self._ensure_taken_over()
             followers = [*placement.copies[1:], *(c for c in placement.joining if c.serial in self._following)]
             if followers:
                 self._ship_changes(placement.epoch, followers)
@@ -114,7 +114,7 @@ class Partition:
         if not store.fillable:
             return
         with self._shipping:
-            epoch = self._lead().epoch
+            epoch = self._ensure_taken_over().epoch
             with store.lock:
                 summary = store.summary()
             self._send(epoch, [copy], [Shipment(summary=summary)])
@@ -160,20 +160,20 @@ class Partition:
             raise TryAgainError("a later shipment has overtaken this one")
         self._last_received = sender.epoch, sender.number
 
-    def _lead(self) -> Placement:
+    def _ensure_taken_over(self) -> Placement:
         """The placement under which to ship, after taking over from the last primary if that is still to do."""
         placement, store = self.placement, self.store
         if placement.copies[:1] != [self.copy]:
             raise self._moved()
-        if self._led_epoch != placement.epoch:
+        if self._taken_over_epoch != placement.epoch:
             unsettled = [self._last_rows]
             for copy in placement.copies[1:]:
-                ask = self._peers.method(copy.server, "TakeOver")
+                ask = self._peers.method(copy.server, "Replication/TakeOver", Block)
                 with answers_from(copy.server):
                     for block in ask(self._sender(placement.epoch, copy), timeout=TAKE_OVER_TIMEOUT):
                         unsettled.append(unpack_indexes(block.rows, np.int64, "rows", len(store.changed)))
             store.mark_changed(np.unique(np.concatenate(unsettled)))
-            self._led_epoch, self._following = placement.epoch, set()
+            self._taken_over_epoch, self._following = placement.epoch, set()
         return placement
 
     def _ship_changes(self, epoch: int, followers: list[Copy]) -> None:
@@ -202,7 +202,7 @@ class Partition:
         calls = []
         for copy in copies:
             messages = iter([Shipment(sender=self._sender(epoch, copy, len(parts))), *parts])
-            calls.append(self._peers.method(copy.server, "Ship").future(messages, timeout=SHIP_TIMEOUT))
+            calls.append(self._peers.method(copy.server, "Replication/Ship", Empty).future(messages, SHIP_TIMEOUT))
         failures = []
         for copy, call in zip(copies, calls, strict=True):  # wait for each, so that no call outlives its shipment
             try:

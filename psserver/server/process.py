@@ -12,7 +12,7 @@ from psembed.psserver.access import Access
 from psembed.psserver.machine import free_memory, release, tune_malloc
 from psembed.psserver.server import services
 from psembed.psserver.server.holdings import Holdings
-from psembed.psserver.server.replicator import Upkeep
+from psembed.psserver.server.replicator import Replicator
 from psembed.psserver.server.tables import table_methods
 from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.stores.base import Store
@@ -57,30 +57,30 @@ def run_server(
     )
     long_calls = threading.Semaphore(me.long_calls)
     service.start(
-        {"Ping": lambda empty: empty}
-        | services.graph_methods(holdings)
-        | services.slice_methods(holdings, long_calls)
-        | table_methods(holdings, long_calls)
-        | services.replication_methods(holdings),
+        Member={"Ping": lambda empty: empty},
+        Graph=services.graph_methods(holdings),
+        Slices=services.slice_methods(holdings, long_calls),
+        Tables=table_methods(holdings, long_calls),
+        Replication=services.replication_methods(holdings),
     )
     announce(service.address)
-    upkeep, alone_since = Upkeep(holdings), None
+    replicator, unreachable_since = Replicator(holdings), None
     while True:
         me.draining = stop.is_set()
         try:
             holdings.heartbeat()
-            alone_since = None
+            unreachable_since = None
         except TierError as error:
-            if alone_since is None:
-                alone_since = time.monotonic()
+            if unreachable_since is None:
+                unreachable_since = time.monotonic()
                 log.warning("cannot reach the coordinator; serving by the last map meanwhile (%s)", error)
-            if time.monotonic() - alone_since > orphaned_after:
+            if time.monotonic() - unreachable_since > orphaned_after:
                 break
-        service.set_serving(alone_since is None and not me.draining)
-        takers = [other for other in holdings.map.servers if not other.draining and other.name != me.name]
-        if me.draining and not (holdings.partitions and takers):
+        service.set_serving(unreachable_since is None and not me.draining)
+        successors = [other for other in holdings.map.servers if not other.draining and other.name != me.name]
+        if me.draining and not (holdings.partitions and successors):
             break
-        upkeep.tick()
+        replicator.tick()
         time.sleep(HEARTBEAT_SECONDS)
     service.stop()
     holdings.close()

@@ -12,8 +12,8 @@ from psembed.psserver.server.partition import Partition
 log = logging.getLogger(__name__)
 
 
-class Upkeep:
-    """Runs at most one thread a partition, so that a silent copy of one holds up no other."""
+class Replicator:
+    """Runs at most one thread a partition, so that an unresponsive copy of one partition delays no other."""
 
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
@@ -25,7 +25,7 @@ class Upkeep:
             if partition in self._threads and self._threads[partition].is_alive():
                 continue
             if partition.unfilled() or self._due(partition):
-                self._threads[partition] = threading.Thread(target=self._tend, args=[partition], daemon=True)
+                self._threads[partition] = threading.Thread(target=self._replicate, args=[partition], daemon=True)
                 self._threads[partition].start()
 
     def _due(self, partition: Partition) -> bool:
@@ -33,7 +33,7 @@ class Upkeep:
             return False
         return time.monotonic() - self._shipped_at.setdefault(partition, time.monotonic()) >= partition.ship_seconds
 
-    def _tend(self, partition: Partition) -> None:
+    def _replicate(self, partition: Partition) -> None:
         try:
             if self._due(partition):
                 began = time.monotonic()

@@ -1,12 +1,13 @@
 """The server's RPCs for graphs, slices and replication. Each finds its partition and hands the request over."""
 
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 from psembed.errors import InputError, TryAgainError, require
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.partition import Partition
+from psembed.psserver.serving import Methods
 from psembed.psserver.specs import MAX_SHIPMENT_BYTES
 from psembed.psserver.stores.base import Store
 from psembed.psserver.stores.graph import GraphStore
@@ -15,7 +16,6 @@ from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2
 from psembed.psserver.wire.tier_pb2 import Empty, Route
 
 S = TypeVar("S", bound=Store)
-Methods = dict[str, Callable[[Any], Any]]
 
 
 def store_of(partition: Partition, kind: type[S]) -> S:

@@ -7,7 +7,8 @@ from typing import Any
 
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.partition import Partition
-from psembed.psserver.server.services import Methods, store_of
+from psembed.psserver.server.services import store_of
+from psembed.psserver.serving import Methods
 from psembed.psserver.stores.table import TableStore
 from psembed.psserver.wire import tables_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import Route
@@ -55,10 +56,5 @@ def table_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Method
         partition.ship()  # or a worker could resume from a position that a failover then takes back
         return clocks
 
-    return {
-        "Push": changing(TableStore.push),
-        "Assign": changing(TableStore.assign),
-        "Excuse": changing(TableStore.excuse),
-        "Pull": pull,
-        "ReadClocks": read_clocks,
-    }
+    push, assign, excuse = changing(TableStore.push), changing(TableStore.assign), changing(TableStore.excuse)
+    return {"Push": push, "Assign": assign, "Excuse": excuse, "Pull": pull, "ReadClocks": read_clocks}

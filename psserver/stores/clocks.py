@@ -7,7 +7,7 @@ from psembed.psserver.arrays import unpack, unpack_indexes
 from psembed.psserver.wire import tables_pb2 as pb
 
 MAX_CLOCK = 2**62
-_LONGEST_GAP = 3.0  # seconds between the calls of a waiting reader; after more, it or this server stood still
+_LONGEST_GAP = 3.0  # seconds between the calls of a waiting reader; after more, it or this server was paused
 
 
 class Clocks:
@@ -40,7 +40,7 @@ class Clocks:
         self._settle()
 
     def reach(self, clock: int, now: float) -> bool:
-        """Whether a read that needs `clock` may go ahead. Asking in vain for too long excuses the slowest workers."""
+        """Whether a read that needs `clock` may go ahead. Waiting for too long excuses the slowest workers."""
         if clock <= self.clock:
             return True
         if now - self._last_awaited > _LONGEST_GAP:

@@ -21,7 +21,7 @@ from psembed.psserver.machine import MACHINE, release
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import SERVER_THREADS
 from psembed.psserver.transport import host_of
-from psembed.psserver.wire.tier_pb2 import Empty, MapRequest
+from psembed.psserver.wire.tier_pb2 import Empty, MapReply, MapRequest
 from psembed.runs.storage.places import LocalPlace, Place
 from psembed.spark_jobs.engine.tasks import TierLink, run_tasks, runs_locally, slots
 
@@ -58,8 +58,9 @@ def check_reach(spark: SparkSession, link: TierLink) -> None:
             deadline = time.monotonic() + REACH_SECONDS
             while True:  # the map lists a server that has just ended for some seconds more
                 try:
-                    for server in tier.peers.call(tier.address, "GetMap", MapRequest(), REACH_SECONDS).map.servers:
-                        tier.peers.call(server.name, "Ping", Empty(), REACH_SECONDS)
+                    found = tier.peers.call(tier.address, "Coordinator/GetMap", MapRequest(), MapReply, REACH_SECONDS)
+                    for server in found.map.servers:
+                        tier.peers.call(server.name, "Member/Ping", Empty(), Empty, REACH_SECONDS)
                     return
                 except TierError as error:
                     if time.monotonic() > deadline:

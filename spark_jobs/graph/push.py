@@ -66,7 +66,7 @@ def push_tables(degrees: DataFrame, lists: DataFrame, link: TierLink, store: str
 def seal(link: TierLink, store: str) -> None:
     """Open a graph to queries, if the servers hold all that its spec promised."""
     with link.connect() as tier:
-        shape, counted = tier.layout(store).store.spec.graph, GraphClient(tier, store).seal()
+        shape, counted = tier.routes(store).store.spec.graph, GraphClient(tier, store).seal()
     if counted != (shape.nodes, shape.entries):
         raise TierError(
             f"the servers counted {counted[0]:,} nodes and {counted[1]:,} list entries, "

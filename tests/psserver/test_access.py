@@ -25,7 +25,7 @@ from psembed.psserver.client.tier import Tier
 from psembed.psserver.kernels.jit import kernel
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.serving import Endpoint, Service
-from psembed.psserver.transport import METHODS, address_of, open_channel
+from psembed.psserver.transport import SERVICES, address_of, open_channel
 from psembed.psserver.wire.slices_pb2 import Batch, OpenSession, Update
 from tests.graphs import new_slices
 from tests.processes import eventually
@@ -93,7 +93,8 @@ def test_every_method_refuses_a_missing_or_wrong_token_and_an_untrusted_certific
             for method in methods:  # the right client gets as far as the method, which may dislike an empty request
                 assert first_status(channel, method, good) != grpc.StatusCode.UNAUTHENTICATED
             assert first_status(channel, "/grpc.health.v1.Health/Check", good) == grpc.StatusCode.OK
-    assert {method.rpartition("/")[2] for method in walked} >= {*METHODS, "Check", "Watch", "ServerReflectionInfo"}
+    ours = {method.name for service in SERVICES.values() for method in service.methods}
+    assert {method.rpartition("/")[2] for method in walked} >= {*ours, "Check", "Watch", "ServerReflectionInfo"}
 
 
 def test_copies_are_shipped_over_mutual_tls_and_the_token_is_in_no_arguments(guarded, tmp_path):

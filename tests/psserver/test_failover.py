@@ -16,6 +16,7 @@ from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.transport import address_of
 from psembed.psserver.wire.slices_pb2 import Rows
+from psembed.psserver.wire.tier_pb2 import Empty
 from tests.graphs import both_ways, communities, load_graph, new_slices
 from tests.processes import all_ended, eventually
 
@@ -87,7 +88,7 @@ def test_a_death_during_the_push_changes_no_walk(rig):
 
 def test_a_paused_primary_is_replaced_and_can_acknowledge_nothing_when_it_wakes(rig):
     slices, check = rig.fill(replicas=2)
-    stale, (name, process) = rig.tier.layout(slices.store), rig.primary(slices.store)
+    stale, (name, process) = rig.tier.routes(slices.store), rig.primary(slices.store)
     process.send_signal(signal.SIGSTOP)
     check()
     rig.settle(without=name)
@@ -98,7 +99,7 @@ def test_a_paused_primary_is_replaced_and_can_acknowledge_nothing_when_it_wakes(
     process.send_signal(signal.SIGCONT)
     write = Rows(route=stale.route(0), nodes=bytes(4), history=np.full(2, 9, np.float32).tobytes())
     with pytest.raises(TryAgainError):
-        rig.tier.peers.call(name, "WriteRows", write, 30)
+        rig.tier.peers.call(name, "Slices/WriteRows", write, Empty, 30)
     check()
     rig.local.start_coordinator()
     eventually(lambda: name in [p.copies[0].server for p in rig.tier.status().map.stores[slices.store].partitions])

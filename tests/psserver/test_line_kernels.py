@@ -36,7 +36,7 @@ def test_products_and_updates_match_numpy(job, cut, position, first_order):
     for slices in whole, parts:
         slices.write(everyone, values, history)
         with Session(job.tier, OPENING) as session:
-            session.connect(job.tier.layout(slices.store))
+            session.connect(job.tier.routes(slices.store))
             replies = session.exchange(None, batch_of(edges, ranges, cut, position))
             session.exchange(pb.Update(logits=logits.tobytes(), rate=RATE), None)
         total = sum(np.frombuffer(r.dots, np.int8) * np.frombuffer(r.scales, np.float32) for r in replies)
@@ -62,6 +62,6 @@ def test_products_and_updates_match_numpy(job, cut, position, first_order):
 @pytest.mark.parametrize(("target", "cut", "cause"), [(NODES, 0, "`targets` has a value"), (1, DIM + 1, "0 to 37")])
 def test_a_bad_batch_is_refused(job, target, cut, cause):
     with Session(job.tier, OPENING) as session:
-        session.connect(job.tier.layout(new_slices(job, NODES, DIM, 1).store))
+        session.connect(job.tier.routes(new_slices(job, NODES, DIM, 1).store))
         with pytest.raises(InputError, match=cause):
             session.exchange(None, batch_of(np.array([[0, target]]), [0] * 4, cut))

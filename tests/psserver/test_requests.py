@@ -7,6 +7,7 @@ import grpc
 import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
 from psembed.errors import InputError, TierError, TryAgainError
 from psembed.learning.walks.walker import Walker
@@ -17,10 +18,11 @@ from psembed.psserver.client.session import Session
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
-from psembed.psserver.transport import METHODS, address_of
+from psembed.psserver.transport import SERVICES, address_of
 from psembed.psserver.wire import graph_pb2, replication_pb2, slices_pb2, tier_pb2
 from tests.graphs import both_ways, communities, load_graph, new_slices
 
+METHODS = {method.name: method for service in SERVICES.values() for method in service.methods}
 NUMBERS = [0, 1, -1, 2, 7, 33, 129, 65536, 2**31 - 1, -(2**31), 2**62, -(2**63), 2**63 - 1]
 FLOATS = [0.0, -1.0, 1e-300, 1e300, float("inf"), float("nan")]
 
@@ -43,10 +45,10 @@ def opening(route=None):
 def valid_calls(job):
     """(server, method, messages) for well-formed calls on fresh stores. Partition 0 holds the even nodes."""
     tier, edges = job.tier, both_ways(communities(64))
-    sealed = tier.layout(load_graph(job, edges, np.ones(len(edges)), partitions=2, replicas=2))
+    sealed = tier.routes(load_graph(job, edges, np.ones(len(edges)), partitions=2, replicas=2))
     shape = tier_pb2.GraphSpec(nodes=4, entries=8, weighted=True)
-    loading = tier.layout(job.create_store("open", tier_pb2.StoreSpec(partitions=2, replicas=2, graph=shape)))
-    slices = tier.layout(new_slices(job, 64, replicas=2).store)
+    loading = tier.routes(job.create_store("open", tier_pb2.StoreSpec(partitions=2, replicas=2, graph=shape)))
+    slices = tier.routes(new_slices(job, 64, replicas=2).store)
     walkers = {"route": sealed.route(0), "nodes": ints(0, 2), "walkers": pack(np.arange(2), np.uint16)}
     second = graph_pb2.Queries(**walkers, previous=ints(1, 3), draws=ints(2, 2), sources=ints(4), targets=ints(5))
     entries = graph_pb2.Entries(route=loading.route(0), nodes=ints(0, 2), starts=ints(0, 0), counts=ints(1, 1))
@@ -79,7 +81,7 @@ def valid_calls(job):
         (slices, "Progress", [slices.route(0)]),
         (slices, "Flush", [slices.route(0)]),
     ]
-    calls = [(layout.primary(0), method, messages) for layout, method, messages in calls]
+    calls = [(routes.primary(0), method, messages) for routes, method, messages in calls]
     backup = slices.store.partitions[1].copies[1]
     sender = replication_pb2.Sender(route=slices.route(1), epoch=1, serial=backup.serial, number=2**63 - 1, parts=2)
     block = replication_pb2.Block(array="history", rows=pack(np.array([3]), np.int64), data=bytes(8))
@@ -117,11 +119,11 @@ def mutate(message, random):
 
 
 def status_of(tier, server, method, messages):
+    found = METHODS[method]
+    call = tier.peers.method(server, f"{found.containing_service.name}/{method}", GetMessageClass(found.output_type))
     try:
-        reply = tier.peers.method(server, method)(
-            iter(messages) if METHODS[method].client_streaming else messages[0], timeout=60
-        )
-        if METHODS[method].server_streaming:
+        reply = call(iter(messages) if found.client_streaming else messages[0], timeout=60)
+        if found.server_streaming:
             list(reply)
     except grpc.RpcError as error:
         return error.code(), error.details()

@@ -53,13 +53,15 @@ def test_spoilt_requests_get_an_answer_or_a_refusal_and_cost_little_memory(serve
     for number in range(20):
         update = {"update": "adagrad", "parameters": {"rate": 1}} if number % 2 else {}
         table = tables.create(f"t{number}", 50, 2, partitions=1, replicas=2, patience=0.01, **update)
-        layout = tier.layout(table.name)
+        routes = tier.routes(table.name)
         for clock in range(60):
-            method, request = rng.choice(list(requests(layout.route(0), clock, rng).items()))
+            method, request = rng.choice(list(requests(routes.route(0), clock, rng).items()))
             for _ in range(rng.randint(1, 2)):
                 mutate(request, rng)
             try:  # an exception that the server did not mean would arrive as a TierError
-                outcomes.append(type(tier.peers.call(layout.primary(0), method, request, 20)))
+                outcomes.append(
+                    type(tier.peers.call(routes.primary(0), f"Tables/{method}", request, pb.TableReply, 20))
+                )
             except (InputError, TryAgainError) as error:
                 outcomes.append(type(error))
         assert np.isfinite(table.read(range(50))).all()
