@@ -129,6 +129,7 @@ def test_a_useless_token_file_is_refused(tmp_path, content, message):
         Access.load(tmp_path / "token")
 
 
+@pytest.mark.slow
 def test_a_server_reports_its_health_and_metrics_and_drains_on_sigterm():
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))

@@ -20,6 +20,8 @@ from psembed.psserver.wire.tier_pb2 import Empty
 from tests.graphs import both_ways, communities, load_graph, new_slices
 from tests.processes import all_ended, eventually
 
+pytestmark = pytest.mark.slow
+
 ARCS = both_ways(communities(2000))
 WEIGHTS = 1 + ARCS.sum(axis=1) % 5
 WALKER = Walker(20, 0.5, 2, 1)

@@ -4,6 +4,8 @@ import pytest
 
 from tests.psserver.tables.faults import Cluster, run_seed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

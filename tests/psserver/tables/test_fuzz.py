@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import psutil
+import pytest
 
 from psembed.errors import InputError, TryAgainError
 from psembed.psserver.specs import partition_bytes
@@ -44,6 +45,7 @@ def requests(route, clock, rng):
     }
 
 
+@pytest.mark.slow
 def test_spoilt_requests_get_an_answer_or_a_refusal_and_cost_little_memory(servers, tables):
     rng, tier, outcomes = random.Random(0), tables._tier, []
     bystander = tables.create("bystander", 4, 1)
