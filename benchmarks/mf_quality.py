@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 from benchmarks.mf_split import Split
 from psembed import embed
-from psembed.pipeline.settings.schema import load_settings
+from psembed.pipeline.settings.algorithms import load_settings
 from psembed.spark_jobs.engine.session import start_spark
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.training.factorisation.ratings import build_ratings
@@ -40,7 +40,7 @@ def als(
 
 def main(path: str, split_path: str) -> None:
     spark = start_spark(2)
-    edges = read_edges(spark, [path], load_settings({"algorithm": "mf"}))
+    edges = read_edges(spark, [path], load_settings({"algorithm": "mf"}), ends_differ=True)
     pairs = build_ratings(edges, HOLDOUT).pairs.selectExpr("user.id src", "item.id dst", "rating", "held").toPandas()
     pairs = pairs.sort_values(["src", "dst"], ignore_index=True)
     pairs["user"], pairs["item"] = pd.factorize(pairs.src)[0], pd.factorize(pairs.dst)[0]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from psembed.learning.factorisation.recipe import Recipe
+from psembed.learning.factorisation.recipe import FactorisationPlan
 from psembed.learning.factorisation.shard import Shard
 
 
@@ -38,9 +38,9 @@ class Split:
             of_user = fit(self.user, self.rating - self.mean - of_item, user_penalty)
         return self.mean + of_user + of_item
 
-    def shard(self, number: int, shards: int, recipe: Recipe) -> Shard:
+    def shard(self, number: int, shards: int, plan: FactorisationPlan) -> Shard:
         mine, counts = self.user % shards == number, np.bincount(self.item, ~self.held)
         users, user_of = np.unique(self.user[mine], return_inverse=True)
         columns = self.item, (self.rating - self.mean) / self.scale, self.held, counts[self.item]
         ratings = pa.StructArray.from_arrays([column[mine] for column in columns], ["item", "rating", "held", "count"])
-        return Shard.deal(pa.table({"id": users}), user_of, ratings, recipe)
+        return Shard.deal(pa.table({"id": users}), user_of, ratings, plan)

@@ -14,19 +14,19 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.mf_split import Split
-from psembed.learning.factorisation.recipe import MIN_CLOCKS, Recipe
+from psembed.learning.factorisation.recipe import MIN_CLOCKS, FactorisationPlan
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tables import Table
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 
 WORKERS, DELAY = 3, 0.03
-RECIPE = Recipe(width=15, epochs=20, clocks=MIN_CLOCKS)
+PLAN = FactorisationPlan(width=15, epochs=20, clocks=MIN_CLOCKS)
 
 
 def work(address: str, store: str, split: Split, number: int, slow: str, start: Barrier) -> list[tuple[float, float]]:
     """Train one shard. Returns the time and its held-out squared error, at the start and after each epoch."""
-    shard = split.shard(number, WORKERS, RECIPE)
+    shard = split.shard(number, WORKERS, PLAN)
     keys = np.unique(np.concatenate([batch.keys for batch in shard.held_out]))
     with Tier(address) as tier, (table := Table(tier, store)).worker(number, cache=False) as worker:
         push = worker.push
@@ -44,8 +44,8 @@ def work(address: str, store: str, split: Split, number: int, slow: str, start: 
         worker.push, held = late_push, shard.held_out
         start.wait()
         curve = [measure()]
-        for epoch in range(RECIPE.epochs):
-            shard.train(worker, RECIPE, epoch)
+        for epoch in range(PLAN.epochs):
+            shard.train(worker, PLAN, epoch)
             curve.append(measure())
     return curve
 
@@ -69,7 +69,7 @@ def main(path: str, repeats: int) -> None:
 
         def run(slow: str, staleness: int | None) -> tuple[float, float, float]:
             with Tier(local.address) as tier, Job(tier) as job:
-                store = job.create_store("items", RECIPE.item_table(split.items, WORKERS, staleness, 2, 1))
+                store = job.create_store("items", PLAN.item_table(split.items, WORKERS, staleness, 2, 1))
                 start = manager.Barrier(WORKERS)
                 running = [pool.submit(work, local.address, store, split, n, slow, start) for n in range(WORKERS)]
                 return summarise([done.result() for done in running], split, target)

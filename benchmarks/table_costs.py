@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.mf_split import Split
-from psembed.learning.factorisation.recipe import MIN_CLOCKS, Recipe
+from psembed.learning.factorisation.recipe import MIN_CLOCKS, FactorisationPlan
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tables import Table, Tables
 from psembed.psserver.client.tier import Tier
@@ -28,12 +28,12 @@ Workload = Callable[[Job, bool], Callable[[], str]]  # trains, with or without a
 
 
 def factorise(split: Split, job: Job, filtered: bool) -> Callable[[], str]:
-    recipe = Recipe(width=127, epochs=20, clocks=MIN_CLOCKS)
-    table = Table(job.tier, job.create_store("items", recipe.item_table(split.items, 1, 0, 2, 1)))
-    shard, significant = split.shard(0, 1, recipe), (lambda _, pending: np.abs(pending) > 0.05) if filtered else None
+    plan = FactorisationPlan(width=127, epochs=20, clocks=MIN_CLOCKS)
+    table = Table(job.tier, job.create_store("items", plan.item_table(split.items, 1, 0, 2, 1)))
+    shard, significant = split.shard(0, 1, plan), (lambda _, pending: np.abs(pending) > 0.05) if filtered else None
     with table.worker(0, cache=False, significant=significant) as worker:
-        for epoch in range(recipe.epochs):
-            shard.train(worker, recipe, epoch)
+        for epoch in range(plan.epochs):
+            shard.train(worker, plan, epoch)
     return lambda: f"RMSE {split.rmse_of_squares(shard.squared_error(table, shard.held_out)):.4f}"
 
 

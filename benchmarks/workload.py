@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks.graphs import Graph, power_law_graph
 from psembed.learning.skipgram.lane import Lane, Pieces
 from psembed.learning.skipgram.profile import Profile
-from psembed.learning.skipgram.recipe import DECAY, RANGE_SIZE, Recipe
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.kernels import allreduce, skipgram
@@ -62,20 +63,22 @@ class Workload:
         sample = self.walks[:8192]
         return Profile.from_sample(sample.ravel(), np.full(len(sample), LENGTH), self.nodes * WALKS_EACH, [self.nodes])
 
-    def recipe(self) -> Recipe:
-        return Recipe.derive(self.profile(), WINDOW, RATE, self.seed, self.lanes)
+    def schedule(self) -> Schedule:
+        return Schedule.derive(Recipe(), self.profile(), WINDOW, RATE, self.seed, self.lanes)
 
     def spec(self, slices: int) -> StoreSpec:
         shape = SlicesSpec(nodes=self.nodes, dim=self.dim, seed=self.seed, ship_seconds=5)
         return StoreSpec(partitions=slices, replicas=1, slices=shape)
 
-    def batches(self, recipe: Recipe, lane: int, range_size: int = RANGE_SIZE) -> Iterator[Batch]:
+    def batches(self, schedule: Schedule, lane: int, range_size: int = Recipe.range_size) -> Iterator[Batch]:
         """One worker's batches, with the negatives and learning rates that real training would use."""
-        walks, size = self.walks[lane :: self.lanes], max(1, recipe.batch_tokens(self.lanes) // LENGTH)
+        walks, size = self.walks[lane :: self.lanes], max(1, schedule.batch_tokens(self.lanes) // LENGTH)
         for first in range(0, len(walks), size):
-            part, noise = walks[first : first + size], (recipe.noise_bounds, recipe.noise_shares)
+            part, noise = walks[first : first + size], (schedule.noise_bounds, schedule.noise_shares)
             ranges = allreduce.draw_ranges(self.seed, (lane << 28) + first, len(part), range_size, *noise)
-            yield Batch(part.ravel(), np.full(len(part), LENGTH, np.uint16), ranges, recipe.rate_at(first / len(walks)))
+            yield Batch(
+                part.ravel(), np.full(len(part), LENGTH, np.uint16), ranges, schedule.rate_at(first / len(walks))
+            )
 
     def in_lanes(self, work: Callable[[int], object]) -> None:
         with ThreadPoolExecutor(self.lanes) as pool:
@@ -83,15 +86,18 @@ class Workload:
 
     def new_slices(self, job: Job, count: int) -> SlicesClient:
         slices = SlicesClient(job.tier, job.create_store(uuid.uuid4().hex, self.spec(count)))
-        hubs, history = self.profile().damping(self.recipe().in_flight)
+        hubs, history = self.profile().damping(self.schedule().in_flight)
         slices.write(hubs, None, history)
         return slices
 
-    def train_slices(self, slices: SlicesClient, recipe: Recipe, turn: int = 0, turns: int = 1) -> int:
+    def train_slices(self, slices: SlicesClient, schedule: Schedule, turn: int = 0, turns: int = 1) -> int:
         """Train as psembed does, and return the bytes of the messages."""
 
         def work(number: int) -> None:
-            walks, lane = self.walks[number :: self.lanes], Lane(slices.store, recipe, turn, turns, number, self.lanes)
+            walks, lane = (
+                self.walks[number :: self.lanes],
+                Lane(slices.store, schedule, turn, turns, number, self.lanes),
+            )
             lane.train(slices.tier, lambda _: iter([Pieces(0, walks.ravel(), np.full(len(walks), LENGTH))]), len(walks))
 
         before = slices.tier.peers.traffic["Train"]
@@ -118,4 +124,4 @@ def step_on_whole_rows(rows: np.ndarray, history: np.ndarray, batch: Batch, nega
     """One training step with psembed's kernels, in a process that holds every column."""
     kept = rows, history, batch.tokens, batch.lengths, negatives, WINDOW
     logits = allreduce.sum_parts([skipgram.dots(*kept)], batch.lengths, NEGATIVES + 2 * WINDOW)
-    skipgram.adjust(*kept, logits, np.float32(1 / 128), np.float32(batch.rate), np.float32(DECAY))
+    skipgram.adjust(*kept, logits, np.float32(1 / 128), np.float32(batch.rate), np.float32(Recipe.decay))

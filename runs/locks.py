@@ -18,7 +18,7 @@ _MARK, _ATTEMPT = "unfinished-run.txt", "attempt.json"
 
 
 class Attempt(NamedTuple):
-    """What an unfinished run left word of."""
+    """When an unfinished run began, and the run that it follows."""
 
     began: float = 0
     previous: str | None = None
@@ -46,7 +46,7 @@ def mark(run: Run) -> None:
     (run.checkpoints / _MARK).create("psembed removes this folder when the run is published.\n")
 
 
-def note(run: Run, attempt: Attempt) -> None:
+def record_attempt(run: Run, attempt: Attempt) -> None:
     """Say which run this one follows, so that pruning spares it. A checkpoint that followed another is of no use."""
     if _attempt(run).previous != attempt.previous:
         (run.checkpoints / "checkpoint.json").remove()

@@ -28,7 +28,7 @@ class Neighbour(NamedTuple):
 class Vectors:
     def __init__(self, out: str, run_id: str | None) -> None:
         run = Run.published(LocalPlace.of(out), run_id)
-        manifest = run.manifest()
+        manifest = run.manifest().as_dict()
         assert manifest
         self.run, self.typed, self.dim, self.metric = run, manifest["typed"], manifest["dim"], manifest["metric"]
         self._folder = LocalPlace.of(run.folder.uri).path

@@ -6,6 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+MANIFEST = {"format": 1, "run_id": "night", "psembed": "0.1.0", "created": "2024-01-01T00:00:00+00:00", "data_time": 0}
+MANIFEST |= {
+    "space": "first",
+    "nodes": 1,
+    "dim": 128,
+    "typed": False,
+    "metric": "cosine",
+    "vectors": {"vector": "node"},
+}
+MANIFEST |= {"command": "run", "inputs": [], "config": {"algorithm": "node2vec"}}
+
 
 def store_run(out, columns, *, name="night", absent=None, **manifest):
     """`columns` has `id`, perhaps `type`, and matrices."""
@@ -16,8 +27,7 @@ def store_run(out, columns, *, name="night", absent=None, **manifest):
         (out / "runs" / name / folder).mkdir(parents=True)
         pq.write_table(pa.table(table), out / "runs" / name / folder / "part-0.parquet")
     facts = {"nodes": len(keys["id"]), "dim": len(matrices["vector"][0]), "typed": "type" in keys}
-    usual = {"format": 1, "space": "first", "metric": "cosine", "vectors": {"vector": "node"}, "config": {}}
-    (out / "runs" / name / "manifest.json").write_text(json.dumps(usual | facts | manifest))
+    (out / "runs" / name / "manifest.json").write_text(json.dumps(MANIFEST | {"run_id": name} | facts | manifest))
     (out / "LATEST").write_text(f"{name}\n")
     return out
 

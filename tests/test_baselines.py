@@ -18,7 +18,7 @@ WORKLOAD = Workload.on(Graph(np.arange(400), communities(400)).by_degree(), 12, 
 def trained(job, workload, count):
     """The product's rows and histories before and after training, and its bytes."""
     own, nodes = workload.new_slices(job, count), np.arange(workload.nodes)
-    before, moved = own.read(nodes), workload.train_slices(own, workload.recipe())
+    before, moved = own.read(nodes), workload.train_slices(own, workload.schedule())
     return before, own.read(nodes), moved
 
 
@@ -28,7 +28,7 @@ def test_pulling_and_pushing_rows_trains_the_same_rows(job):
     servers, keys = [row_server.serve(400, 32) for _ in range(2)], np.arange(800)
     with closing(Rows([server.address for server in servers], 32)) as rows:
         rows.push(keys, start - rows.pull(keys))
-        rows.train(WORKLOAD, WORKLOAD.recipe())
+        rows.train(WORKLOAD, WORKLOAD.schedule())
         found = rows.pull(keys)
     for server in servers:
         server.stop()

@@ -4,7 +4,8 @@ import re
 
 import psembed
 from psembed.pipeline.cli import COMMANDS, main
-from psembed.pipeline.settings.schema import Settings, flag
+from psembed.pipeline.settings.algorithms import all_settings
+from psembed.pipeline.settings.schema import flag
 from tests.outputs import ROOT
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -14,7 +15,7 @@ NAMES = [name for names in COMMANDS.values() for name in names]
 
 def test_every_command_setting_and_public_name_is_documented():
     text = "".join(PAGES.values())
-    assert [name for name in Settings.model_fields if flag(name) not in text and f"`{name}`" not in text] == []
+    assert [name for name in all_settings().model_fields if flag(name) not in text and f"`{name}`" not in text] == []
     assert [name for name in NAMES if f"`{name}" not in REFERENCE] == []
     assert [name for name in psembed.__all__ if f"`psembed.{name}" not in REFERENCE] == []
 

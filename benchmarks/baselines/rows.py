@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 
 from benchmarks.workload import Batch, Workload, negatives_of, step_on_whole_rows
-from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
 from psembed.psserver.access import OPEN
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.specs import LOOPBACK
@@ -48,10 +48,12 @@ class Rows:
         for call in calls:
             call.result()
 
-    def train(self, workload: Workload, recipe: Recipe) -> int:
+    def train(self, workload: Workload, schedule: Schedule) -> int:
         """Returns the bytes of the messages."""
         before = self._peers.traffic.total()
-        workload.in_lanes(lambda lane: [self._step(batch, workload.nodes) for batch in workload.batches(recipe, lane)])
+        workload.in_lanes(
+            lambda lane: [self._step(batch, workload.nodes) for batch in workload.batches(schedule, lane)]
+        )
         return self._peers.traffic.total() - before
 
     def close(self) -> None:

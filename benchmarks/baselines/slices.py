@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.baselines import float32
 from benchmarks.workload import LENGTH, WINDOW, Batch, Workload, negatives_of
 from psembed.learning.skipgram.lane import summed_logits
-from psembed.learning.skipgram.recipe import DECAY
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.access import OPEN
 from psembed.psserver.kernels import skipgram
 from psembed.psserver.serving import Endpoint, Service
@@ -30,7 +30,7 @@ class Slice:
         self.rows, self.history = arrays["rows"], arrays["history"]
         self.columns = len(slice_columns(workload.dim, count, index))
         self.gain = np.float32(workload.dim / self.columns / 128)
-        hubs, history = workload.profile().damping(workload.recipe().in_flight)
+        hubs, history = workload.profile().damping(workload.schedule().in_flight)
         self.history[hubs] = history
 
     def parse(self, batch: pb.Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -48,7 +48,7 @@ class Float32(Slice):
             if request.HasField("update"):
                 logits = np.frombuffer(request.update.logits, np.float32).reshape(*kept[0].shape, -1)
                 sigmoids = (1 + np.tanh(logits / 2)) / 2
-                float32.adjust(self.rows, self.history, *kept, sigmoids, self.gain, request.update.rate, DECAY)
+                float32.adjust(self.rows, self.history, *kept, sigmoids, self.gain, request.update.rate, Recipe.decay)
             if not request.HasField("batch"):
                 yield pb.TrainReply()
                 continue
@@ -73,7 +73,7 @@ class Resending(Slice):
             kept = self.rows, self.history, *self.parse(request.batch), WINDOW
             if request.HasField("update"):
                 logits = np.frombuffer(request.update.logits, np.uint8)
-                skipgram.adjust(*kept, logits, self.gain, np.float32(request.update.rate), np.float32(DECAY))
+                skipgram.adjust(*kept, logits, self.gain, np.float32(request.update.rate), np.float32(Recipe.decay))
                 yield pb.TrainReply()
             else:
                 dots, scales = skipgram.dots(*kept)
@@ -92,7 +92,7 @@ class Resending(Slice):
 @threadpool_limits.wrap(limits=1)
 def train(kind: type[Float32 | Resending], workload: Workload, count: int) -> tuple[np.ndarray, int]:
     """The trained [node, (U, V), column], and the bytes of the messages."""
-    slices, recipe, peers = [kind(workload, count, index) for index in range(count)], workload.recipe(), Peers(OPEN)
+    slices, schedule, peers = [kind(workload, count, index) for index in range(count)], workload.schedule(), Peers(OPEN)
     services = [Service(Endpoint(), OPEN, threads=2 * workload.lanes) for _ in slices]
 
     def work(lane: int) -> None:
@@ -109,7 +109,7 @@ def train(kind: type[Float32 | Resending], workload: Workload, count: int) -> tu
             return [[next(stream) for _ in requests][-1] for stream in streams]
 
         update = last = None
-        for batch in workload.batches(recipe, lane):
+        for batch in workload.batches(schedule, lane):
             message = batch.message()
             logits = kind.logits(exchange(kind.requests(update, last, message)), batch)
             update, last = pb.Update(logits=logits.tobytes(), rate=batch.rate), message

@@ -56,13 +56,13 @@ def on_both_links(train: Callable[[Workload], int], whole: Workload, walks: int)
 
 def main(workload: Workload, servers: int) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    recipe, turns = workload.recipe(), count()
+    schedule, turns = workload.schedule(), count()
     with LocalTier(servers, endpoint=Endpoint(HOST)) as local, Tier(local.address) as tier, Job(tier) as job:
         local.wait_until_ready()
         slices = workload.new_slices(job, servers)
-        ours = on_both_links(lambda part: part.train_slices(slices, recipe, next(turns), 3), workload, ON_SLICES)
+        ours = on_both_links(lambda part: part.train_slices(slices, schedule, next(turns), 3), workload, ON_SLICES)
     with row_servers(servers, workload, HOST) as rows:
-        theirs = on_both_links(lambda part: rows.train(part, recipe), workload, ON_ROWS)
+        theirs = on_both_links(lambda part: rows.train(part, schedule), workload, ON_ROWS)
     print(json.dumps({"slices": ours, "rows": theirs}))
 
 

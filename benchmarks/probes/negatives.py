@@ -26,15 +26,15 @@ def main(path: str) -> None:
     from psembed.psserver.stores.slices import SliceStore
 
     workload, random, seconds = Workload.load(path), np.random.default_rng(0), defaultdict(list)
-    arrays, recipe = SliceStore(workload.spec(1), 0).arrays, workload.recipe()
+    arrays, schedule = SliceStore(workload.spec(1), 0).arrays, workload.schedule()
     rows, history = arrays["rows"], arrays["history"]
     # Each method has its own walks, or the first would warm the CPU cache for the others.
     own = [replace(workload, walks=walks) for walks in np.array_split(workload.walks, 3)]
-    streams = own[0].batches(recipe, 0), own[1].batches(recipe, 0, range_size=1), own[2].batches(recipe, 0)
+    streams = own[0].batches(schedule, 0), own[1].batches(schedule, 0, range_size=1), own[2].batches(schedule, 0)
     for ranges, scattered, plain in islice(zip(*streams, strict=False), BATCHES):
         pairs = word2vec.pairs_of(plain.tokens.reshape(-1, LENGTH), WINDOW, random)
-        buckets = np.searchsorted(recipe.noise_shares[:-1], random.random((len(pairs), word2vec.DRAWS)), "right")
-        draws = random.integers(recipe.noise_bounds[buckets], recipe.noise_bounds[buckets + 1])
+        buckets = np.searchsorted(schedule.noise_shares[:-1], random.random((len(pairs), word2vec.DRAWS)), "right")
+        draws = random.integers(schedule.noise_bounds[buckets], schedule.noise_bounds[buckets + 1])
         steps = {"independent": (plain, partial(word2vec.train, rows, np.c_[pairs, draws].astype(np.int32), 0.025))}
         for name, batch in (("scattered", scattered), ("ranges", ranges)):
             negatives = negatives_of(batch.ranges, len(batch.lengths), workload.nodes)

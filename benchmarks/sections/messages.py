@@ -32,7 +32,7 @@ def _train(suite: Suite, way: str, seed: int) -> Figures:
     else:
         with standing_job() as job:
             own = workload.new_slices(job, SERVERS)
-            moved = workload.train_slices(own, workload.recipe())
+            moved = workload.train_slices(own, workload.schedule())
             rows, _ = own.read(np.arange(workload.nodes))
     score = micro_f1(pd.DataFrame(rows.sum(axis=1), index=graph.ids), suite.labels(GRAPH))
     return {"bytes": moved, "tokens": workload.walks.size, "micro_f1": score}

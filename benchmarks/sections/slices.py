@@ -26,8 +26,8 @@ def _bytes(suite: Suite, name: str) -> Figures:
     workload = Workload.on(suite.graph(name).by_degree(), 4000)
     with standing_job() as job, row_servers(2, workload) as rows:
         moved = {
-            "slices": workload.train_slices(workload.new_slices(job, 2), workload.recipe()),
-            "rows": rows.train(workload, workload.recipe()),
+            "slices": workload.train_slices(workload.new_slices(job, 2), workload.schedule()),
+            "rows": rows.train(workload, workload.schedule()),
         }
     return {way: {"bytes": count, "tokens": workload.walks.size} for way, count in moved.items()}
 

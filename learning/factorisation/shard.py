@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from psembed.learning.factorisation.recipe import FIRST_HISTORY, FIRST_LENGTH, Recipe
+from psembed.learning.factorisation.recipe import RECIPE, FactorisationPlan
 from psembed.learning.skipgram.loss import diverged
 from psembed.psserver.client.tables import Table
 from psembed.psserver.client.worker import Worker
@@ -44,36 +44,38 @@ class Shard:
     noise: float = 1.0  # the error on unseen ratings, as last measured
 
     @classmethod
-    def deal(cls, names: pa.Table, user_of: np.ndarray, ratings: pa.StructArray, recipe: Recipe) -> Self:
+    def deal(cls, names: pa.Table, user_of: np.ndarray, ratings: pa.StructArray, plan: FactorisationPlan) -> Self:
         """An untrained shard. `ratings` has `item`, `rating`, `held`, and the item's `count` of training ratings."""
         item, rating, held, count = (
             ratings.field(name).to_numpy(zero_copy_only=False) for name in ("item", "rating", "held", "count")
         )
-        rng = np.random.default_rng([recipe.seed, len(names), len(ratings)])
+        rng = np.random.default_rng([plan.seed, len(names), len(ratings)])
 
         def batches(chosen: np.ndarray) -> list[Batch]:
             made = []
-            for part in np.array_split(rng.permutation(np.flatnonzero(chosen)), recipe.clocks):
+            for part in np.array_split(rng.permutation(np.flatnonzero(chosen)), plan.clocks):
                 keys, first, item_of = np.unique(item[part], return_index=True, return_inverse=True)
                 rows = user_of[part].astype(np.int32), item_of.astype(np.int32)
                 made.append(Batch(keys, count[part[first]], *rows, rating[part].astype(np.float32)))
             return made
 
         counts = np.bincount(user_of[~held], minlength=len(names))
-        users = rng.standard_normal((len(names), recipe.width), np.float32) * (FIRST_LENGTH / math.sqrt(recipe.width))
+        users = rng.standard_normal((len(names), plan.width), np.float32) * (
+            RECIPE.first_length / math.sqrt(plan.width)
+        )
         users[:, 0] = users[counts == 0] = 0
-        return cls(names, counts, users, np.full_like(users, FIRST_HISTORY), batches(~held), batches(held))
+        return cls(names, counts, users, np.full_like(users, RECIPE.first_history), batches(~held), batches(held))
 
-    def train(self, worker: Worker, recipe: Recipe, epoch: int) -> None:
-        """One epoch, which is `recipe.clocks` of the worker's clocks."""
-        user_decay, rate = recipe.decay(self.counts, self.noise), np.float32(recipe.rate)
+    def train(self, worker: Worker, plan: FactorisationPlan, epoch: int) -> None:
+        """One epoch, which is `plan.clocks` of the worker's clocks."""
+        user_decay, rate = plan.decay(self.counts, self.noise), np.float32(plan.rate)
         squares, probed = 0.0, 0
-        for number in np.random.default_rng([recipe.seed, epoch]).permutation(recipe.clocks):
+        for number in np.random.default_rng([plan.seed, epoch]).permutation(plan.clocks):
             batch = self.training[number]
-            items, probes = worker.pull(batch.keys).result(), recipe.probes(epoch, len(batch.ratings))
+            items, probes = worker.pull(batch.keys).result(), plan.probes(epoch, len(batch.ratings))
             squares, probed = squares + batch.squared_error(self.users, items, probes), probed + probes
             rest = batch.user_of[probes:], batch.item_of[probes:], batch.ratings[probes:]
-            item_decay = recipe.decay(batch.counts, self.noise)
+            item_decay = plan.decay(batch.counts, self.noise)
             gradient = descend(self.users, self.history, items, *rest, user_decay, item_decay, rate)
             if not (np.abs(gradient) < _LARGEST_GRADIENT).all():
                 raise diverged("the factors grow without bound")

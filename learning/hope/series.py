@@ -12,13 +12,12 @@ import numpy as np
 
 from psembed.errors import require
 from psembed.learning.adjacency import Block, Sweep
+from psembed.learning.hope import RECIPE
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tier import Tier
 
-PROBED_STEPS, STEPS_TO_CHECK_BETA = 4, 16
-DECAY = 0.3  # by default, the size of each of Katz's terms against the one before
+STEPS_TO_CHECK_BETA = 16
 LARGEST_DECAY = 0.9
-LEFT_OUT = 0.01  # the size, against the first, of the first term that is left out
 
 Stores = tuple[str, str]
 
@@ -47,7 +46,7 @@ class Series:
         return gram
 
 
-def measure_growth(sweep: Sweep, stores: Stores, steps: int = PROBED_STEPS) -> list[float]:
+def measure_growth(sweep: Sweep, stores: Stores, steps: int = RECIPE.probed_steps) -> list[float]:
     """By how much each of the first products with A lengthens a vector of ones. The last is 0 if no path is so long.
 
     The stores have one column. The ratios tend to A's largest eigenvalue.
@@ -62,14 +61,14 @@ def measure_growth(sweep: Sweep, stores: Stores, steps: int = PROBED_STEPS) -> l
     return ratios
 
 
-def terms_for(decay: float, left_out: float = LEFT_OUT) -> int:
+def terms_for(decay: float, left_out: float = RECIPE.left_out) -> int:
     return math.ceil(math.log(left_out) / math.log(max(decay, 1e-30)))
 
 
-def katz(ratios: list[float], beta: float | None, unit: float, left_out: float = LEFT_OUT) -> Series:
+def katz(ratios: list[float], beta: float | None, unit: float, left_out: float = RECIPE.left_out) -> Series:
     """`beta` is the user's, for weights that are `unit` times those of A."""
     growth = max(ratios)
-    decay = DECAY if beta is None else beta * unit * growth
+    decay = RECIPE.decay if beta is None else beta * unit * growth
     require(
         decay <= LARGEST_DECAY,
         f"--katz-beta {beta} is too large for this graph: long paths would outweigh short ones; "

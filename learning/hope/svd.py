@@ -8,18 +8,15 @@ import numpy as np
 
 from psembed.errors import DivergedError
 from psembed.learning.adjacency import Block, Sweep
+from psembed.learning.hope import RECIPE
 from psembed.learning.hope.series import Series, Stores
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.specs import MAX_DIM, whole_lines
 
-MOST_PRODUCTS = 30
-NOISE = 1e-5  # a singular value below this share of the largest is rounding, and its column is left zero
-
 
 def basis_width(rank: int) -> int:
-    """Spare columns speed up the last of the wanted ones."""
-    return min(MAX_DIM, whole_lines(rank + 10))
+    return min(MAX_DIM, whole_lines(rank + RECIPE.spare_columns))
 
 
 @dataclass(frozen=True)
@@ -61,9 +58,9 @@ def factorise(
             raise DivergedError("the proximities are out of float32's range; bring the edges' weights closer together")
         squares, axes = (part[..., ::-1] for part in np.linalg.eigh(gram))
         values = np.sqrt(np.maximum(squares, squares[0] * 1e-14))
-        kept = values[:rank] > NOISE * values[0]
+        kept = values[:rank] > RECIPE.noise * values[0]
         change = float(np.abs(1 - before / values[:rank])[kept].max())
-        if products > max(2, done + 1) and (change <= tolerance or products >= MOST_PRODUCTS):
+        if products > max(2, done + 1) and (change <= tolerance or products >= RECIPE.most_products):
             break
         sweep(partial(_orthonormalise, stores, axes / values))
         after(products)

@@ -31,4 +31,4 @@ class EdgeLane(Lane):
         sample = logits.reshape(-1, EDGE_SLOTS)[::LOSS_SAMPLE]
         total = POSITIVE_LOSS[sample[:, -1]].sum() + NEGATIVE_LOSS[sample[:, :-1]].mean(axis=1).sum()
         loss = watch.add(progress, total, 2 * len(sample))
-        return pb.Update(logits=logits.tobytes(), rate=self.recipe.rate_at(progress), loss=loss)
+        return pb.Update(logits=logits.tobytes(), rate=self.schedule.rate_at(progress), loss=loss)

@@ -1,14 +1,14 @@
-"""One worker's share of a round of training: batches out, partial products in, logits out."""
+"""A lane is one worker's share of a round of training: batches out, partial products in, logits out."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from psembed.errors import TryAgainError
 from psembed.learning.skipgram.loss import LossWatch, diverged
-from psembed.learning.skipgram.recipe import DECAY, RANGE_SIZE, Recipe
+from psembed.learning.skipgram.schedule import Schedule
 from psembed.psserver.arrays import pack
 from psembed.psserver.client.session import Session
 from psembed.psserver.client.tier import Routes, Tier
@@ -19,7 +19,7 @@ LOSS_SAMPLE = 16  # the loss is measured on one walk in this many
 
 
 class Pieces(NamedTuple):
-    """Consecutive pieces of walks. Positions rise along a lane, and are the same in every attempt at it."""
+    """Consecutive pieces: walks, or parts of long ones. A piece has the same position in every attempt at a lane."""
 
     position: int
     tokens: np.ndarray
@@ -40,12 +40,11 @@ class Lane:
     """A subclass with another objective overrides `_message` and `_update`."""
 
     store: str
-    recipe: Recipe
+    schedule: Schedule
     round: int
     rounds: int
     number: int
     lanes: int
-    decay: float = field(default=DECAY, kw_only=True)
 
     def train(self, tier: Tier, feed: Feed, end: int) -> LaneResult:
         """Train on the feed's pieces, whose positions are below `end`.
@@ -53,8 +52,8 @@ class Lane:
         After a failover or in a retried task, this goes on from the slice that is furthest behind. The others skip
         what they have trained, so a copy that took over makes up the updates that it had missed.
         """
-        opening = pb.OpenSession(round=self.round, lane=self.number, window=self.recipe.window)
-        opening.range_size, opening.decay = RANGE_SIZE, self.decay
+        opening = pb.OpenSession(round=self.round, lane=self.number, window=self.schedule.window)
+        opening.range_size, opening.decay = self.schedule.recipe.range_size, self.schedule.recipe.decay
         watch, reached, tokens = LossWatch(), 0, 0
 
         def attempt(routes: Routes) -> bool:
@@ -82,7 +81,7 @@ class Lane:
         return LaneResult(tokens, watch.curve)
 
     def _batches(self, runs: Iterator[Pieces], start: int) -> Iterator[Pieces]:
-        size = self.recipe.batch_tokens(self.lanes)
+        size = self.schedule.batch_tokens(self.lanes)
         for run in runs:
             ends, first = np.r_[0, np.cumsum(run.lengths)], max(0, start - run.position)
             while first < len(run.lengths):
@@ -91,22 +90,22 @@ class Lane:
                 first = last
 
     def _message(self, batch: Pieces) -> pb.Batch:
-        recipe, draws = self.recipe, (self.round << 16 | self.number) << 28
+        schedule, draws = self.schedule, (self.round << 16 | self.number) << 28
         ranges = allreduce.draw_ranges(
-            recipe.seed,
+            schedule.seed,
             draws + batch.position,
             len(batch.lengths),
-            RANGE_SIZE,
-            recipe.noise_bounds,
-            recipe.noise_shares,
+            schedule.recipe.range_size,
+            schedule.noise_bounds,
+            schedule.noise_shares,
         )
         tokens, lengths = pack(batch.tokens, np.int32), pack(batch.lengths, np.uint16)
         return pb.Batch(position=batch.position, tokens=tokens, lengths=lengths, ranges=ranges.tobytes())
 
     def _update(self, batch: Pieces, replies: list[pb.TrainReply], progress: float, watch: LossWatch) -> pb.Update:
-        logits = summed_logits(replies, batch.lengths, self.recipe.slots)
-        loss = watch.add(progress, *allreduce.loss(logits, batch.lengths, self.recipe.window, LOSS_SAMPLE))
-        return pb.Update(logits=logits.tobytes(), rate=self.recipe.rate_at(progress), loss=loss)
+        logits = summed_logits(replies, batch.lengths, self.schedule.slots)
+        loss = watch.add(progress, *allreduce.loss(logits, batch.lengths, self.schedule.window, LOSS_SAMPLE))
+        return pb.Update(logits=logits.tobytes(), rate=self.schedule.rate_at(progress), loss=loss)
 
 
 def summed_logits(replies: list[pb.TrainReply], lengths: np.ndarray, slots: int) -> np.ndarray:

@@ -8,7 +8,6 @@ from psembed.psserver.specs import FIRST_HISTORY
 
 MAX_HUBS = 100_000
 BUCKETS = 512
-NOISE_POWER = 0.75
 
 
 def bucket_bounds(type_sizes: list[int]) -> np.ndarray:
@@ -43,10 +42,10 @@ class Profile:
         shares = in_buckets / in_buckets.sum()
         return cls(walks * lengths.mean(), int(lengths.max()), bounds, shares, nodes[top], counts[top] / len(tokens))
 
-    def noise_shares(self) -> np.ndarray:
-        """The buckets' cumulative probability when a node is drawn by its frequency ** 0.75."""
+    def noise_shares(self, power: float) -> np.ndarray:
+        """The buckets' cumulative probability when a node is drawn by its frequency ** power."""
         sizes = np.diff(self.bounds)
-        weights = sizes * (self.bucket_shares / sizes) ** NOISE_POWER
+        weights = sizes * (self.bucket_shares / sizes) ** power
         return np.cumsum(weights) / weights.sum()
 
     def damping(self, in_flight: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,66 +1,33 @@
-"""The numbers that skip-gram trains with. docs/training.md gives the reason for each."""
+"""The constants that decide what skip-gram learns. docs/training.md and docs/refresh.md give the reason for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from psembed.learning.skipgram.profile import Profile
-from psembed.psserver.specs import BLOCK_BYTES, NEGATIVES
-
-IN_FLIGHT_SHARE = 1e-3  # of the run's tokens
-RANGE_SIZE = 8
-DECAY = 0.022  # for each unit of context weight: 0.13 for a token with a full window of 10
-LAST_RATE_SHARE = 0.01
-
-
-def piece_length(window: int) -> int:
-    """Longer walks train in pieces, since a piece shares one set of negatives and one scale for its products."""
-    return max(128, 8 * window)
-
-
-def piece_counts(lengths: np.ndarray, window: int) -> np.ndarray:
-    return -(-lengths // piece_length(window))
-
-
-def cut_into_pieces(lengths: np.ndarray, window: int) -> np.ndarray:
-    """The lengths after each walk is cut into the fewest pieces, of equal length to within one."""
-    counts = piece_counts(lengths, window)
-    whole, parts = np.repeat(lengths, counts), np.repeat(counts, counts)
-    return whole // parts + (np.arange(len(whole)) - np.repeat(np.cumsum(counts) - counts, counts) < whole % parts)
+from psembed.psserver.specs import FIRST_HISTORY, NEGATIVES, STEPS_PER_LOGIT
 
 
 @dataclass(frozen=True)
 class Recipe:
-    window: int
-    rate: float
-    seed: int
-    in_flight: int  # the budget of tokens that all workers together may have between products and update
-    longest_piece: int
-    noise_bounds: np.ndarray
-    noise_shares: np.ndarray
+    rate: float = 0.2  # at the start, unless the user gives one
+    last_rate_share: float = 0.01
+    decay: float = 0.022  # for each unit of context weight: 0.13 for a token with a full window of 10
+    noise_power: float = 0.75  # negatives are drawn by their frequency to this power
+    range_size: int = 8  # adjacent rows that are drawn as negatives together
+    in_flight_share: float = 1e-3  # of the run's tokens
 
-    @classmethod
-    def derive(cls, profile: Profile, window: int, rate: float, seed: int, workers: int) -> "Recipe":
-        window = min(window, profile.longest - 1)
-        longest = min(profile.longest, piece_length(window))
-        in_flight = max(longest, min(int(profile.tokens * IN_FLIGHT_SHARE), workers * _largest_batch(window)))
-        return cls(window, rate, seed, in_flight, longest, profile.bounds, profile.noise_shares())
+    # The published vectors.
+    smoothed_length: float = 3.0  # about that of trained vectors; a linear model's usual penalty is too strong for 1
+    smoothed_v: float = 0.25  # V's weight beside U's; in full, it costs link prediction on a bipartite graph
 
-    @property
-    def slots(self) -> int:
-        """The dot products of a token."""
-        return NEGATIVES + 2 * self.window
+    # A warm refresh.
+    warm_rate: float = 0.7  # of a cold run's learning rate
+    least_walks: float = 0.11  # as a share of a cold run's; the nodes' mean need adds to it
+    most_triples: float = 0.08  # as a share of a cold run's tokens
+    forgotten: float = 0.2  # of each Adagrad history, so that steps do not shrink refresh after refresh
+    unchanged: float = 0.1  # the distance between a node's old and new mean of neighbours that counts as no change
+    replaced: float = 0.6  # and the one that counts as a full change; unrelated means are at about 1
+    unmeasured_change: float = 0.2  # of a node whose edges differ, where the previous run stored no mean
 
-    def lanes(self, workers: int) -> int:
-        """As many of the workers as the budget has a walk for."""
-        return min(workers, self.in_flight // self.longest_piece)
-
-    def batch_tokens(self, lanes: int) -> int:
-        return min(self.in_flight // lanes, _largest_batch(self.window))
-
-    def rate_at(self, progress: float) -> float:
-        return self.rate * max(LAST_RATE_SHARE, 1 - progress)
-
-
-def _largest_batch(window: int) -> int:
-    return BLOCK_BYTES // (NEGATIVES + 2 * window)
+    # Compiled into the servers' kernels, and only recorded here.
+    negatives: int = field(default=NEGATIVES, init=False)
+    steps_per_logit: int = field(default=STEPS_PER_LOGIT, init=False)
+    first_history: float = field(default=FIRST_HISTORY, init=False)

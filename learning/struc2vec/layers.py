@@ -10,13 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
+from psembed.learning.struc2vec import RECIPE
 from psembed.learning.struc2vec.sequences import DegreeSequences
-from psembed.learning.walks.layered import STAY
 from psembed.psserver.client.graph import GraphClient, push_lists
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.wire.tier_pb2 import GraphSpec
 
-SHARPNESS = 3.0  # an edge weighs exp(-SHARPNESS * distance)
 BLOCK_NODES, SAMPLE_NODES = 2048, 512
 
 
@@ -71,7 +70,7 @@ class Layers:
             within = np.exp(np.maximum(own.min(axis=1, keepdims=True) - own, -600))
             up = np.log(math.e + (np.exp(-own) > means[layer]).sum(axis=1)) * (layer < self.count - 1)
             down = np.full(len(nodes), float(layer > 0))
-            across = (1 - STAY) / STAY * within.sum(axis=1) / np.maximum(1, up + down)
+            across = (1 - RECIPE.stay) / RECIPE.stay * within.sum(axis=1) / np.maximum(1, up + down)
             _push(
                 layered,
                 nodes + layer * self.nodes,
@@ -92,12 +91,12 @@ class Layers:
     def _distances(
         self, tier: Tier, sequences: DegreeSequences, nodes: np.ndarray, candidates: np.ndarray
     ) -> np.ndarray:
-        """[node, offset, layer], times SHARPNESS. A layer's distance includes those of the layers below."""
+        """[node, offset, layer], times the sharpness. A layer's distance includes those of the layers below."""
         needed = np.union1d(nodes, candidates)
         signatures = sequences.signatures(tier, needed)
         own = signatures[np.searchsorted(needed, nodes)]
         gaps = [np.abs(signatures[np.searchsorted(needed, column)] - own).sum(axis=2) for column in candidates.T]
-        return SHARPNESS * np.cumsum(np.stack(gaps, axis=1), axis=2)
+        return RECIPE.sharpness * np.cumsum(np.stack(gaps, axis=1), axis=2)
 
 
 def _push(graph: GraphClient, nodes: np.ndarray, neighbours: np.ndarray, weights: np.ndarray) -> None:

@@ -11,10 +11,9 @@ from functools import partial
 import numpy as np
 
 from psembed.learning.adjacency import Block, Sweep
+from psembed.learning.struc2vec import RECIPE
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tier import Tier
-
-BINS = 32
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class DegreeSequences:
             sweep(partial(self._write, layer))
 
     def signatures(self, tier: Tier, nodes: np.ndarray) -> np.ndarray:
-        """[node, layer, BINS], such that the L1 distance of two is that of the sequences.
+        """[node, layer, bin], such that the L1 distance of two is that of the sequences.
 
         That is the mean difference between the log degrees at equal quantiles, plus the difference of the log lengths.
         """
@@ -38,14 +37,14 @@ class DegreeSequences:
 
     @property
     def _bin_width(self) -> float:
-        return math.log(max(2, self.largest_degree)) / (BINS - 1)
+        return math.log(max(2, self.largest_degree)) / (RECIPE.bins - 1)
 
     def _write(self, layer: int, tier: Tier, block: Block) -> int:
         if layer:
             before = SlicesClient(tier, self.stores[(layer - 1) // 2])
             counts = before.multiply(*block.rows(), u=layer % 2, v=1 - layer % 2)
         else:  # a degree is shared between the two nearest bins, which keeps its logarithm exact
-            counts = np.maximum(0, 1 - np.abs(np.log(block.counts)[:, None] / self._bin_width - np.arange(BINS)))
+            counts = np.maximum(0, 1 - np.abs(np.log(block.counts)[:, None] / self._bin_width - np.arange(RECIPE.bins)))
         values = np.stack([counts] * (2 - layer % 2), axis=1)
         SlicesClient(tier, self.stores[layer // 2]).write(block.nodes, values, np.ones((len(counts), 2)))
         return 0

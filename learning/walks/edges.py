@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psembed.learning.skipgram.recipe import piece_length
+from psembed.learning.skipgram.schedule import piece_length
 from psembed.learning.walks.walker import Walker, Walks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.specs import MAX_WALKERS
@@ -14,7 +14,7 @@ PIECE_EDGES = piece_length(1) // 2  # that share their negatives
 
 
 @dataclass(frozen=True)
-class EdgeSampler(Walker):
+class EdgeWalker(Walker):
     """A "walk" is source, target, source, target and so on, of length // 2 edges drawn apart, each by its weight.
 
     The nodes are dealt into groups. The graph in `sources` lists each group's nodes by the weight of their outward

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from psembed.learning.struc2vec import RECIPE
 from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.wire.graph_pb2 import StepRequest
-
-STAY = 0.5  # the chance that a step is within its layer
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class LayeredWalker(Walker):
 
     @property
     def bytes_per_step(self) -> float:
-        return 10 / STAY
+        return 10 / RECIPE.stay
 
     def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
         layered, nodes = graph.beside(self.layered), graph.nodes

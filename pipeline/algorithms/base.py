@@ -1,14 +1,46 @@
-"""What the pipeline asks of an algorithm."""
+"""What the pipeline asks of an algorithm, what it gives the algorithm to train with, and what it gets back."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Self
 
 from pyspark.sql import DataFrame
 
 from psembed.pipeline.embedding.context import Context
-from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.embedding.sizing import Requirements, server_bytes
+from psembed.pipeline.settings import schema
 from psembed.psserver.client.job import Job
+from psembed.runs.manifest import Metric
+from psembed.runs.report import InputSummary, Start, TrainingFigures
+from psembed.spark_jobs.refresh.warm import WarmStart
+from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.checkpoints import Checkpoints
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """One attempt at training. If the tier loses a partition, the next attempt gets a new lease and empty stores."""
+
+    context: Context
+    lease: Job
+    requirements: Requirements
+    checkpoints: Checkpoints
+    warm: WarmStart | None  # the previous run's state, in a refresh that may start from it
+    servers: int
+    reloads: int  # attempts before this one
+
+    def create_store(self, name: str) -> str:
+        """Make one of the stores in `requirements`, and return its name on the tier."""
+        return self.lease.create_store(name, self.requirements.stores[name])
+
+    def tier_figures(self) -> dict[str, int]:
+        return {
+            "servers": self.servers,
+            "replicas": self.context.settings.replicas,
+            "reloads": self.reloads,
+            "estimated_bytes": server_bytes(self.requirements, self.servers),
+            "peak_bytes": max((usage.peak_bytes for usage in self.context.tier.status().usage.values()), default=0),
+        }
 
 
 @dataclass(frozen=True)
@@ -17,28 +49,48 @@ class Model:
 
     embeddings: DataFrame
     state: DataFrame
-    metric: str  # by which its vectors compare: "cosine" or "dot"
-    training: dict[str, Any]  # for the report
+    metric: Metric
+    training: TrainingFigures
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
-    warm: bool = False  # whether it started from `context.previous`; if not, a refresh rotates it onto that run's space
-    turning: tuple[str, ...] = ("u", "v", "near")  # the columns of `state` that such a rotation turns too, if present
-    cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; it turns each part on its own
+    start: Start = "cold"  # a refresh rotates a cold model onto the previous run's space
+    rotated_columns: tuple[str, ...] = ("u", "v", "near")  # those of `state` that are rotated too, if present
+    cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; each part is rotated on its own
 
 
-class Algorithm(Protocol):
-    """Making one prepares the input in Spark, and touches no server.
+class Algorithm(ABC):
+    """Making one prepares its input in Spark, and touches no server. Leaving its `with` block frees that input."""
 
-    A class whose vectors are not meant to tell edges from non-edges sets `predicts_edges = False`. A refresh then
-    holds out none.
-    """
+    # The common settings, with the algorithm's own fields and checks. Each field becomes a flag and a config key.
+    Settings: ClassVar[type[schema.Settings]]
+    ignores: ClassVar[frozenset[str]] = frozenset()  # common settings that it has no use for, and that are refused
+    predicts_edges: ClassVar[bool] = True  # if its vectors are meant to, a refresh holds out edges and gates on them
+    # A weight is a rating, so 0 is an edge; edges lead one way; and without types, their ends are a user and an item.
+    reads_ratings: ClassVar[bool] = False
 
-    facts: dict[str, Any]  # for the plan and the report: `nodes`, `edges`, `rows`, and whatever else it knows
+    summary: InputSummary
     fingerprint: int  # of the prepared input
+    recipe: Any  # a dataclass of the constants that decide the result, stored in the manifest and in checkpoints
 
-    def needs(self, servers: int, workers: int) -> Requirements: ...
+    @abstractmethod
+    def __init__(self, table: EdgeTable, settings: Any) -> None:
+        """`settings` is an instance of `Settings`."""
 
-    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
-        """Load the stores and train. After a PartitionLostError it is called again, with a new job."""
+    @classmethod
+    def select_edges(cls, table: EdgeTable, settings: Any) -> EdgeTable:
+        """The edges that it can use, before any are held out."""
+        return table
 
-    def release(self) -> None:
-        """Free what it keeps in Spark."""
+    @abstractmethod
+    def requirements(self, servers: int, workers: int) -> Requirements: ...
+
+    @abstractmethod
+    def train(self, job: TrainingJob) -> Model: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -3,45 +3,70 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Literal, Self
 
+from pydantic import Field, model_validator
+
+from psembed.errors import require
 from psembed.learning.skipgram.edge_lane import EdgeLane, decay_for
-from psembed.learning.walks.edges import PIECE_EDGES, EdgeSampler
-from psembed.pipeline.algorithms.base import Model
-from psembed.pipeline.algorithms.node2vec import Node2Vec
-from psembed.pipeline.embedding.context import Context
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.walks.edges import PIECE_EDGES, EdgeWalker
+from psembed.pipeline.algorithms.base import TrainingJob
+from psembed.pipeline.algorithms.sampled import SampledAlgorithm, WalkSampler
+from psembed.pipeline.algorithms.skipgram import SkipGram, SmoothedSettings
 from psembed.pipeline.embedding.sizing import Requirements
-from psembed.pipeline.settings.schema import Settings
-from psembed.psserver.client.job import Job
 from psembed.psserver.specs import EDGE_SLOTS
+from psembed.spark_jobs.graph.build import build_graph
 from psembed.spark_jobs.graph.push import spread
 from psembed.spark_jobs.graph.strengths import push_strengths, strengths_shape
 from psembed.spark_jobs.sources.edges import EdgeTable
-from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.corpus import GraphWalks
 
 
-class Line(Node2Vec):
+class EdgeSampler(WalkSampler):
+    """Draws edges by weight. Beside the graph it pushes each node's total weight, by which sources are drawn."""
+
+    walker: EdgeWalker
+
+    def requirements(self, servers: int) -> Requirements:
+        sources = spread(strengths_shape(self.graph), servers, self.settings.replicas)
+        return super().requirements(servers) | Requirements({"sources": sources}, {})
+
+    def load(self, job: TrainingJob) -> GraphWalks:
+        corpus = super().load(job)
+        with job.context.stage("push sources"):
+            sources = job.create_store("sources")
+            shares = push_strengths(self.graph, job.context.link, sources)
+        return replace(corpus, walker=replace(self.walker, sources=sources, shares=shares))
+
+
+class Line(SampledAlgorithm[EdgeSampler]):
+    class Settings(SmoothedSettings):
+        order: Literal["first", "second", "both"] = Field(
+            "both", description="line: bring neighbours together, or nodes with the same neighbours, or half of each."
+        )
+        samples_per_node: int = Field(400, ge=1, le=10**7, description="line: edges to draw, divided by the nodes.")
+
+        @model_validator(mode="after")
+        def _check(self) -> Self:
+            require(self.dim > 1 or self.order != "both", "--order both needs a --dim of 2")
+            return self
+
     def __init__(self, table: EdgeTable, settings: Settings) -> None:
-        super().__init__(table, settings)
-        self._cut = {"first": settings.dim, "second": 0, "both": settings.dim // 2}[settings.order]
-        self._walker = self._sampler = EdgeSampler(2 * PIECE_EDGES, 1, 1, settings.seed)
-        self._walks = math.ceil(self._graph.nodes.count * settings.samples_per_node / PIECE_EDGES)
-        decay = decay_for(self._graph.entries / self._graph.nodes.count)
-        self._make_lane = partial(EdgeLane, first_order_columns=self._cut, decay=decay)
+        graph = build_graph(table, settings.directed, settings.repeats)
+        pieces = math.ceil(graph.nodes.count * settings.samples_per_node / PIECE_EDGES)
+        cut = {"first": settings.dim, "second": 0, "both": settings.dim // 2}[settings.order]
+        objective = SkipGram(
+            settings,
+            recipe=Recipe(decay=decay_for(graph.entries / graph.nodes.count)),
+            make_lane=partial(EdgeLane, first_order_columns=cut),
+            cuts=(cut,) if settings.order == "both" else (),
+        )
+        super().__init__(
+            EdgeSampler(graph, EdgeWalker(2 * PIECE_EDGES, 1, 1, settings.seed), pieces, settings), objective
+        )
 
-    def needs(self, servers: int, workers: int) -> Requirements:
-        needs = super().needs(servers, workers)
-        sources = spread(strengths_shape(self._graph), servers, self._settings.replicas)
-        trained = self._walks * PIECE_EDGES * needs.stores["vectors"].partitions * (2 * EDGE_SLOTS + 8)
-        return replace(needs, stores=needs.stores | {"sources": sources}, traffic=needs.traffic | {"train": trained})
-
-    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
-        model = super().train(context, job, needs, checkpoints)
-        return replace(model, cuts=(self._cut,)) if self._settings.order == "both" else model
-
-    def _corpus(self, context: Context, job: Job, needs: Requirements) -> GraphWalks:
-        corpus = super()._corpus(context, job, needs)
-        with context.stage("push sources"):
-            sources = job.create_store("sources", needs.stores["sources"])
-            shares = push_strengths(self._graph, context.link, sources)
-        return replace(corpus, walker=replace(self._sampler, sources=sources, shares=shares))
+    def requirements(self, servers: int, workers: int) -> Requirements:
+        usual = super().requirements(servers, workers)
+        trained = self.sampler.walks * PIECE_EDGES * usual.stores["vectors"].partitions * (2 * EDGE_SLOTS + 8)
+        return usual | Requirements({}, {"train": trained})

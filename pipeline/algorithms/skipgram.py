@@ -1,110 +1,99 @@
-"""Skip-gram as a stage of any algorithm that has walks, and on the user's own sequences."""
+"""Skip-gram with negative sampling, as the objective of any algorithm that samples sequences."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pydantic import BaseModel, Field
 
 from psembed.learning.skipgram.lane import Lane
-from psembed.learning.skipgram.recipe import IN_FLIGHT_SHARE
-from psembed.pipeline.algorithms.base import Model
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.pipeline.algorithms.base import Model, TrainingJob
+from psembed.pipeline.algorithms.sampled import Sampler
 from psembed.pipeline.cli.progress import Reading
-from psembed.pipeline.embedding.context import Context
 from psembed.pipeline.embedding.sizing import Requirements
 from psembed.pipeline.refresh.gates import typical_length
 from psembed.pipeline.settings.schema import Settings
-from psembed.psserver.client.job import Job
 from psembed.psserver.client.slices import SlicesClient
-from psembed.psserver.specs import BLOCK_BYTES, NEGATIVES, default_slices
+from psembed.psserver.specs import BLOCK_BYTES, MAX_WINDOW, NEGATIVES, default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
+from psembed.runs.report import TrainingFigures
 from psembed.spark_jobs.graph.numbering import Nodes
-from psembed.spark_jobs.refresh.focus import WARM_RATE, FocusedWalks
-from psembed.spark_jobs.refresh.warm import warm_start
-from psembed.spark_jobs.training.checkpoints import Checkpoints
+from psembed.spark_jobs.refresh.focus import FocusedWalks
+from psembed.spark_jobs.refresh.warm import load_previous
 from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
 from psembed.spark_jobs.training.rounds import Training
-from psembed.spark_jobs.training.sequences import Sequences
 from psembed.spark_jobs.vectors import export
 
-LEARNING_RATE = 0.2
+WINDOW = 10
 SAMPLED_ROWS = 1024
 MESSAGE_COPIES = 8  # of a batch's products and logits, that a session's thread has in memory at its peak
 
 
-def skipgram_needs(
-    settings: Settings, nodes: int, tokens: int, longest: int, servers: int, workers: int
-) -> Requirements:
-    slices = settings.slices or default_slices(settings.dim, servers)
-    shape = SlicesSpec(nodes=nodes, dim=settings.dim, seed=settings.seed, ship_seconds=settings.sync_seconds)
-    slots = NEGATIVES + 2 * min(settings.window, longest - 1)
-    in_flight = min(int(tokens * IN_FLIGHT_SHARE) * slots, workers * BLOCK_BYTES)
-    return Requirements(
-        {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
-        {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
-        in_flight * MESSAGE_COPIES * -(-slices // servers),
+class WindowSettings(BaseModel):
+    window: int = Field(WINDOW, ge=1, le=MAX_WINDOW, description="Context nodes on each side of a node in a walk.")
+
+
+class SmoothedSettings(Settings):
+    smooth: float = Field(
+        1.0,
+        ge=0,
+        le=100,
+        description="Add this many times its neighbours' mean to each vector, and fix its length. 0: plain U + V.",
     )
 
 
-def train_skipgram(
-    context: Context,
-    job: Job,
-    needs: Requirements,
-    checkpoints: Checkpoints,
-    nodes: Nodes,
-    corpus: Corpus,
-    graph: str | None = None,
-    make_lane: Callable[..., Lane] = Lane,
-    usual_rate: float = LEARNING_RATE,
-) -> Model:
-    """With the store of the nodes' `graph`, the vectors are smoothed, and walks on the tier start warm in a refresh."""
-    settings, link = context.settings, context.link
-    store = job.create_store("vectors", needs.stores["vectors"])
-    changes = share = None
-    if context.previous and graph and isinstance(corpus, GraphWalks):
-        with context.stage("warm start"):
-            changes = warm_start(context.previous, nodes, link, graph, store)
-        if changes:
-            corpus = FocusedWalks(corpus, changes, context.previous.salt)
-            share = corpus.focus.share
-    training = Training(link, store, corpus, checkpoints, context.workers, share, make_lane=make_lane)
-    slices = SlicesClient(context.tier, store)
-
-    def gauge() -> Reading | None:
-        if seen := training.progress(slices):
-            return Reading(seen[0], seen[0] * training.expected_tokens, "tokens", f"loss {seen[1]:.3f}")
-        return None
-
-    rate = (settings.learning_rate or usual_rate) * (WARM_RATE if changes else 1)
-    with context.stage("train", gauge):
-        figures = training.run(settings.window, rate, settings.seed)
-    figures["slices"] = needs.stores["vectors"].partitions
-    figures["length"] = _typical_length(slices, nodes.count)
-    if changes:
-        figures["changed"] = changes.nodes
-    vectors = export.embeddings(nodes, link, store, graph, settings.smooth)
-    return Model(vectors, export.state(nodes, link, store, graph), "cosine", figures, warm=changes is not None)
-
-
-def _typical_length(slices: SlicesClient, nodes: int) -> float:
-    """Of U + V, in a sample. Smoothed vectors all have one length, and so cannot show it creeping over the nights."""
-    sample = np.linspace(0, nodes - 1, min(nodes, SAMPLED_ROWS)).astype(np.int32)
-    return typical_length(slices.read(sample)[0].sum(axis=1))
-
-
+@dataclass(frozen=True)
 class SkipGram:
-    """The algorithm of `psembed train`."""
+    """On walks over a graph on the tier, it also smooths the vectors, and starts warm in a refresh."""
 
-    def __init__(self, walks: DataFrame, name: str, settings: Settings) -> None:
-        self._settings, self._corpus = settings, Sequences(walks, name, settings.window, settings.seed)
-        self.facts, self.fingerprint = self._corpus.facts, self._corpus.nodes.fingerprint
+    settings: SmoothedSettings
+    window: int = WINDOW
+    recipe: Recipe = field(default_factory=Recipe)
+    make_lane: Callable[..., Lane] = Lane
+    cuts: tuple[int, ...] = ()  # as in `Model`
 
-    def needs(self, servers: int, workers: int) -> Requirements:
-        corpus = self._corpus
-        return skipgram_needs(self._settings, corpus.nodes.count, corpus.tokens, corpus.longest, servers, workers)
+    def requirements(self, sampler: Sampler, servers: int, workers: int) -> Requirements:
+        settings, nodes, tokens = self.settings, sampler.nodes.count, sampler.tokens
+        slices = settings.slices or default_slices(settings.dim, servers)
+        shape = SlicesSpec(nodes=nodes, dim=settings.dim, seed=settings.seed, ship_seconds=settings.sync_seconds)
+        slots = NEGATIVES + 2 * min(self.window, sampler.longest - 1)
+        in_flight = min(int(tokens * self.recipe.in_flight_share) * slots, workers * BLOCK_BYTES)
+        return Requirements(
+            {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
+            {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
+            in_flight * MESSAGE_COPIES * -(-slices // servers),
+        )
 
-    def train(self, context: Context, job: Job, needs: Requirements, checkpoints: Checkpoints) -> Model:
-        self._corpus.link = context.link
-        return train_skipgram(context, job, needs, checkpoints, self._corpus.nodes, self._corpus)
+    def train(self, job: TrainingJob, nodes: Nodes, corpus: Corpus) -> Model:
+        context, link, settings, recipe = job.context, job.context.link, self.settings, self.recipe
+        store, graph = job.create_store("vectors"), corpus.store if isinstance(corpus, GraphWalks) else None
+        changes = share = None
+        if job.warm and isinstance(corpus, GraphWalks):
+            with context.stage("warm start"):
+                changes = load_previous(job.warm, nodes, link, corpus.store, store, recipe)
+            if changes:
+                corpus = FocusedWalks(corpus, changes, job.warm.salt, recipe)
+                share = corpus.focus.share
+        training = Training(link, store, corpus, job.checkpoints, context.workers, recipe, share, self.make_lane)
+        slices = SlicesClient(context.tier, store)
 
-    def release(self) -> None:
-        self._corpus.release()
+        def gauge() -> Reading | None:
+            if seen := training.progress(slices):
+                return Reading(seen[0], seen[0] * training.expected_tokens, "tokens", f"loss {seen[1]:.3f}")
+            return None
+
+        rate = (settings.learning_rate or recipe.rate) * (recipe.warm_rate if changes else 1)
+        with context.stage("train", gauge):
+            figures = training.run(self.window, rate, settings.seed)
+        # Smoothed vectors all have one length, so only U + V can show it creeping from refresh to refresh.
+        sample = slices.read(np.linspace(0, nodes.count - 1, min(nodes.count, SAMPLED_ROWS)).astype(np.int32))[0]
+        figures |= {"slices": job.requirements.stores["vectors"].partitions, "length": typical_length(sample.sum(1))}
+        return Model(
+            export.embeddings(nodes, link, store, graph, settings.smooth, recipe),
+            export.state(nodes, link, store, graph),
+            "cosine",
+            TrainingFigures(**figures, **({"changed": changes.nodes} if changes else {})),
+            start="warm" if changes else "cold",
+            cuts=self.cuts,
+        )

@@ -1,50 +1,79 @@
 """Walks that never go back in time (Nguyen et al., 2018), and that favour recent edges."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
+from pydantic import Field, model_validator
+
+from psembed.errors import require
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.learning.walks.constrained import TemporalWalker
-from psembed.pipeline.algorithms.node2vec import Node2Vec
+from psembed.pipeline.algorithms.base import TrainingJob
+from psembed.pipeline.algorithms.sampled import SampledAlgorithm, WalkSampler, WalkSettings
+from psembed.pipeline.algorithms.skipgram import SkipGram, SmoothedSettings, WindowSettings
 from psembed.pipeline.embedding.context import Context
 from psembed.pipeline.embedding.sizing import Requirements
-from psembed.pipeline.settings.schema import Settings
-from psembed.psserver.client.job import Job
+from psembed.spark_jobs.graph.build import build_graph
 from psembed.spark_jobs.graph.events import Events, favour_recent
 from psembed.spark_jobs.graph.push import spread
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
 
-TOKEN_SHARE = 0.5  # of the tokens that the walks would have if none ended early
+RECENCY = 2.0
 
 
-class Temporal(Node2Vec):
-    def __init__(self, table: EdgeTable, settings: Settings) -> None:
-        table = favour_recent(table, 0 if settings.half_life else settings.recency)
-        super().__init__(table, settings)
-        self._events = Events.of(table, self._graph)
-        self._walker = TemporalWalker(settings.walk_length, 1, 1, settings.seed)
+@dataclass(frozen=True)
+class TemporalRecipe(Recipe):
+    token_share: float = 0.5  # to make, of the tokens that the walks would have if none ended early
+
+
+class EventSampler(WalkSampler):
+    """Walks on every event, with no repeats merged."""
+
+    def __init__(self, table: EdgeTable, settings: "Temporal.Settings") -> None:
+        graph = build_graph(table, settings.directed, settings.repeats)
+        walker = TemporalWalker(settings.walk_length, 1, 1, settings.seed)
+        super().__init__(graph, walker, graph.nodes.count * settings.walks_per_node, settings)
+        self._events, rows = Events.of(table, graph), self.summary.rows
         self.fingerprint ^= self._events.fingerprint
-        rows = self.facts["rows"]
-        rows["used"], rows["merged"] = rows["used"] + rows["merged"], 0
+        rows.used, rows.merged = rows.used + rows.merged, 0
 
-    def needs(self, servers: int, workers: int) -> Requirements:
-        needs, shape, replicas = super().needs(servers, workers), self._events.shape, self._settings.replicas
-        stores = needs.stores | {"graph": spread(shape, servers, replicas)}
+    def requirements(self, servers: int) -> Requirements:
+        shape, replicas = self._events.shape, self.settings.replicas
         pushed = (shape.nodes * 21 + shape.entries * 20) * replicas
-        return replace(needs, stores=stores, traffic=needs.traffic | {"push": pushed})
+        return super().requirements(servers) | Requirements(
+            {"graph": spread(shape, servers, replicas)}, {"push": pushed}
+        )
+
+    def load(self, job: TrainingJob) -> GraphWalks:
+        """Most walks run out of later events within a few steps, so more of them are started."""
+        corpus = super().load(job)
+        times = math.ceil(TemporalRecipe.token_share * self.tokens / corpus.profile().tokens)
+        return replace(corpus, total=corpus.total * times)
+
+    def push(self, context: Context, store: str) -> None:
+        with context.stage("push"):
+            self._events.push(context.link, store)
 
     def release(self) -> None:
         self._events.release()
         super().release()
 
-    def _corpus(self, context: Context, job: Job, needs: Requirements) -> GraphWalks:
-        """Most walks run out of later events within a few steps, so more of them are started."""
-        corpus = super()._corpus(context, job, needs)
-        times = math.ceil(TOKEN_SHARE * corpus.total * self._walker.length / corpus.profile().tokens)
-        return replace(corpus, total=corpus.total * times)
 
-    def _push(self, context: Context, job: Job, needs: Requirements) -> str:
-        with context.stage("push"):
-            store = job.create_store("graph", needs.stores["graph"])
-            self._events.push(context.link, store)
-        return store
+class Temporal(SampledAlgorithm[EventSampler]):
+    class Settings(SmoothedSettings, WindowSettings, WalkSettings):
+        recency: float = Field(
+            RECENCY, ge=0, le=1000, description="temporal: times that a weight halves over the edges' mean age."
+        )
+
+        @model_validator(mode="after")
+        def _check(self) -> Self:
+            require(not self.half_life or self.recency == RECENCY, "--half-life takes the place of --recency; give one")
+            return self
+
+    ignores = frozenset({"repeats"})
+
+    def __init__(self, table: EdgeTable, settings: Settings) -> None:
+        sampler = EventSampler(favour_recent(table, 0 if settings.half_life else settings.recency), settings)
+        super().__init__(sampler, SkipGram(settings, settings.window, TemporalRecipe()))

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from psembed.errors import require
-from psembed.pipeline.cli import embedding
-from psembed.pipeline.cli.flags import command, with_settings
+from psembed.pipeline.cli.flags import command, require_edges, with_settings
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.settings.schema import Settings
 from psembed.spark_jobs.engine.hadoop import locate
@@ -80,7 +79,7 @@ def evaluate(
 @with_settings(SourceSettings)
 def split(edges: tuple[str, ...], out: str, test_share: float, directed: bool, seed: int, settings: Settings) -> None:
     """Divide EDGES into edges to train on and edges to evaluate with. Every node keeps one to train on."""
-    embedding._require_edges(edges, settings)
+    require_edges(edges, settings)
     require(0 < test_share < 1, "--test-share must be between 0 and 1")
     from psembed.pipeline.tasks.evaluation import split_edges
 

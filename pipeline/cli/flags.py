@@ -9,8 +9,10 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from psembed.errors import require
 from psembed.pipeline.cli import console
-from psembed.pipeline.settings.schema import RefreshSettings, Settings, flag, load_into
+from psembed.pipeline.settings.loading import load_into
+from psembed.pipeline.settings.schema import RefreshSettings, Settings, flag
 
 Command = Callable[..., None]
 
@@ -37,7 +39,12 @@ def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) 
         @functools.wraps(command)
         def checked(config: Path | None, **arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
-            command(settings=load_into(schema, given, config, RefreshSettings in groups), **arguments)
+            if schema is Settings and (config or not fields.keys() <= schema.model_fields.keys()):
+                from psembed.pipeline.settings.algorithms import load_settings  # imports Spark, as a server must not
+
+                command(settings=load_settings(given, config, RefreshSettings in groups), **arguments)
+            else:
+                command(settings=load_into(schema, given, config), **arguments)
 
         for name, field in reversed(fields.items()):
             checked = _option(name, field)(checked)
@@ -45,6 +52,10 @@ def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) 
         return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=about)(checked)
 
     return decorate
+
+
+def require_edges(edges: tuple[str, ...], settings: Settings) -> None:
+    require(edges or settings.table or settings.sql, "name the edges: a file, a folder or a glob, or --table or --sql")
 
 
 def _option(name: str, field: FieldInfo) -> Any:

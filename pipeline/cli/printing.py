@@ -16,7 +16,7 @@ MAX_PRINTED = 1_000_000  # rows, which pass through the driver
 
 def open_vectors(spark: SparkSession, out: str, run_id: str | None) -> RunVectors:
     run = Run.published(locate(spark, out), run_id)
-    return RunVectors(spark, run.id, run.folder, run.manifest() or {})
+    return RunVectors(spark, run.id, run.folder, run.manifest().as_dict())
 
 
 class Destination:

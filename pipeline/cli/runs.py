@@ -4,14 +4,16 @@ import json
 import logging
 import os
 import re
+from typing import Any
 
 import click
 
 from psembed.pipeline.cli.flags import command
 from psembed.pipeline.cli.spark import spark_for
+from psembed.pipeline.report.text import moment
+from psembed.pipeline.tasks.rollback import roll_back
 from psembed.runs import catalogue
 from psembed.runs.catalogue import Entry
-from psembed.runs.layout import Json
 from psembed.runs.storage.places import LocalPlace, Place
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,6 @@ def _open(out: str) -> Place:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a run.")
 def runs(out: str, as_json: bool) -> None:
     """List the runs in OUT, oldest first."""
-    from psembed.pipeline.report.text import moment
-
     place = _open(out)
     catalogue.require_output(place)
     rows = [_describe(found) for found in catalogue.entries(place)]
@@ -51,16 +51,15 @@ def runs(out: str, as_json: bool) -> None:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _describe(found: Entry) -> Json:
+def _describe(found: Entry) -> dict[str, Any]:
     report = found.run.report()
-    night = report.get("nights", [{}])[-1]
     return {
         "run_id": found.run.id,
         "status": found.status,
-        **{name: found.manifest[name] for name in ("created", "data_time", "nodes", "space", "previous")},
-        "start": report.get("refresh", {}).get("start", "cold"),
-        **{name: night.get(name) for name in ("cosine", "auc")},
-        "failed_gates": [gate["name"] for gate in report.get("gates", []) if gate["outcome"] == "failed"],
+        **{name: getattr(found.manifest, name) for name in ("created", "data_time", "nodes", "space", "previous")},
+        "start": report.refresh.start if report.refresh else "cold",
+        **{name: getattr(report.nights[-1], name) if report.nights else None for name in ("cosine", "auc")},
+        "failed_gates": list(report.failed_gates),
     }
 
 
@@ -70,7 +69,7 @@ def _describe(found: Entry) -> Json:
 @click.option("--force", is_flag=True, help="Accept a run that failed a gate.")
 def rollback(out: str, to: str | None, force: bool) -> None:
     """Point LATEST in OUT at an earlier run. The next refresh follows that one."""
-    log.info("LATEST is now %s", catalogue.rollback(_open(out), to, force).id)
+    log.info("LATEST is now %s", roll_back(_open(out), to, force).id)
 
 
 @command

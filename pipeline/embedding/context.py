@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
 from pyspark.sql import SparkSession
 from rich.console import Console
@@ -22,33 +22,20 @@ from psembed.psserver.transport import address_of
 from psembed.psserver.wire.tier_pb2 import TierMap
 from psembed.spark_jobs.engine.executors import ExecutorServers, check_reach, check_release
 from psembed.spark_jobs.engine.tasks import TierLink, runs_locally, slots
-from psembed.spark_jobs.refresh.warm import Previous
-from psembed.spark_jobs.sources.edges import EdgeTable
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 MAX_RELOADS = 5
 
 
+@dataclass(frozen=True)
 class Context:
-    """`ensure_servers` brings the job's own servers up to strength; it is given the driver's connection."""
-
-    def __init__(
-        self,
-        spark: SparkSession,
-        settings: Settings,
-        link: TierLink,
-        ensure_servers: Callable[[Tier], None],
-        terminal: Console | None,
-    ) -> None:
-        self.spark, self.settings, self.link, self._muster = spark, settings, link, ensure_servers
-        self.tier = Tier(link.address, settings.timeout, link.access)  # the driver's own; its traffic is not counted
-        self.stage = Stages(spark, lambda: link.traffic, terminal)
-        self.reloads = 0
-        # A refresh sets these: what to do to the edges before an algorithm sees them, and the state to start from.
-        self.sift: Callable[[EdgeTable], EdgeTable] = lambda table: table
-        self.previous: Previous | None = None
+    spark: SparkSession
+    settings: Settings
+    link: TierLink  # for tasks
+    tier: Tier  # the driver's own connection, whose traffic is not counted
+    stage: Stages
+    ensure_servers: Callable[[Tier], None]  # starts or replaces the job's own servers, and waits for them
 
     def workers(self) -> int:
         """The tasks to run at once: as many as asked for, if Spark has the slots and the servers the threads now."""
@@ -57,22 +44,31 @@ class Context:
         available = min([slots(self.spark), *threads])
         return min(self.settings.workers or available, available)
 
-    def room(self) -> Capacity:
-        self._muster(self.tier)
+    def capacity(self) -> Capacity:
+        self.ensure_servers(self.tier)
         return Capacity.of_tier(self.tier.status().map)
 
-    def with_reloads(self, label: str, work: Callable[[Job], T]) -> T:
-        """Do `work` under a job's lease, and again under a new one if the tier loses a partition of it."""
-        while True:
-            with Job(self.tier, label) as job:
-                try:
-                    return work(job)
-                except PartitionLostError as error:
-                    if self.reloads == MAX_RELOADS:
-                        raise
-                    self.reloads += 1
-                    log.warning("%s; loading again, from the last checkpoint if there is one", error)
-            self._muster(self.tier)
+    def attempts(self, label: str) -> Iterator[AbstractContextManager[Job]]:
+        """Use as `for attempt in ...: with attempt as lease:`. The block runs again if the tier loses a partition."""
+        losses = 0
+
+        @contextmanager
+        def attempt() -> Iterator[Job]:
+            nonlocal losses
+            try:
+                with Job(self.tier, label) as lease:
+                    yield lease
+            except PartitionLostError as error:
+                if losses == MAX_RELOADS:
+                    raise
+                losses += 1
+                log.warning("%s; loading again, from the last checkpoint if there is one", error)
+                self.ensure_servers(self.tier)
+
+        made = 0
+        while made == losses:
+            made += 1
+            yield attempt()
 
 
 @contextmanager
@@ -91,14 +87,13 @@ def open_context(spark: SparkSession, settings: Settings, terminal: Console | No
             own = stack.enter_context(LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint))
             link = TierLink(spark, own.address, settings.timeout, own.access)
             ensure_servers = own.ensure_servers if local else ExecutorServers(spark, link, settings.servers).ensure
-        context = Context(spark, settings, link, ensure_servers, terminal)
-        stack.enter_context(context.tier)
+        tier = stack.enter_context(Tier(link.address, settings.timeout, link.access))
         if not local:  # local servers go on loading while the input is read
             check_reach(spark, link)
             if not settings.ps:
-                ensure_servers(context.tier)
+                ensure_servers(tier)
                 check_reach(spark, link)
-        yield context
+        yield Context(spark, settings, link, tier, Stages(spark, link, terminal), ensure_servers)
 
 
 def _beside_driver(spark: SparkSession) -> Endpoint:

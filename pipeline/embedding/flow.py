@@ -1,163 +1,184 @@
-"""The order of stages in `run`, `walk`, `train` and `plan`."""
+"""One run from its input to `LATEST`: the steps of `run`, `refresh` and `train`, in order."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+import time
+import uuid
+import zlib
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
+from rich.console import Console
 
 from psembed.errors import require
-from psembed.pipeline.algorithms import ALGORITHMS
-from psembed.pipeline.algorithms.base import Algorithm, Model
-from psembed.pipeline.algorithms.node2vec import Node2Vec
-from psembed.pipeline.algorithms.skipgram import SkipGram
-from psembed.pipeline.cli.status import tier_status
-from psembed.pipeline.embedding.context import Context
-from psembed.pipeline.embedding.sizing import (
-    Capacity,
-    Requirements,
-    describe_input,
-    describe_needs,
-    require_fit,
-    server_bytes,
-)
+from psembed.pipeline.embedding.context import Context, open_context
+from psembed.pipeline.embedding.ingest import Request, ingest
+from psembed.pipeline.embedding.training import training_attempts
+from psembed.pipeline.refresh import checks, gates, previous_run
+from psembed.pipeline.refresh.alignment import align
+from psembed.pipeline.refresh.previous_run import PreviousRun
+from psembed.pipeline.report import write_report
+from psembed.pipeline.settings.algorithms import stored_config
 from psembed.pipeline.settings.schema import Settings
-from psembed.psserver.client.job import Job
-from psembed.runs.layout import Run
-from psembed.runs.storage.places import Place
-from psembed.spark_jobs.engine.executors import capacity_for, check_shared
-from psembed.spark_jobs.engine.parquet import write_parquet
-from psembed.spark_jobs.engine.tasks import slots
-from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
-from psembed.spark_jobs.sources.walks import read_walks
-from psembed.spark_jobs.training.checkpoints import Checkpoints
+from psembed.psserver.machine import release
+from psembed.runs import catalogue, locks, publish
+from psembed.runs.layout import MANIFEST, Run, new_run_id, timestamp
+from psembed.runs.manifest import FORMAT, Manifest
+from psembed.runs.report import HistoryPoint, Report
+from psembed.runs.storage.leases import Lease
+from psembed.spark_jobs.engine.executors import check_shared
+from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.refresh.inspection import NO_NODES, inspect, sample_share
+from psembed.spark_jobs.refresh.retention import retain_departed, with_absence
+from psembed.spark_jobs.refresh.warm import WarmStart
 
 log = logging.getLogger(__name__)
 
-A = TypeVar("A", bound=Algorithm)
-Edges = Sequence[str] | DataFrame
-Keep = Callable[[Model, int], None]  # takes a model and its number of nodes
+
+def make_run(
+    spark: SparkSession, request: Request, out: str | Path, settings: Settings, terminal: Console | None = None
+) -> Run:
+    """Claim the run's id, choose the run to follow, build this one, publish it, and prune."""
+    run, began = Run(locate(spark, out), settings.run_id or new_run_id()), time.time()
+    previous_run.data_time(settings, None, began)  # refuses a bad --data-time before any work
+    with locks.claimed(run) as claim:
+        if run.has(MANIFEST):
+            publish.finish(run, _require_same_run(run, request, settings))
+        else:
+            previous, settings = _begin(run, request, settings, began)
+            # Each refresh in a row gets another seed, and so other walks.
+            seed = (settings.seed + (previous.manifest.refreshes + 1 if previous else 0)) % 2**63
+            with open_context(spark, settings.model_copy(update={"seed": seed}), terminal) as context:
+                report, manifest = _build(context, request, run, previous, began)
+            report.seconds, manifest.config = round(time.time() - began, 3), stored_config(settings)
+            _publish(run, report, manifest, previous, request.refresh and settings.force, claim)
+    if request.refresh and settings.keep and (removed := catalogue.prune(run.out, settings.keep, spare=[run.id])):
+        log.info("pruned %s", ", ".join(removed))
+    return run
 
 
-class Trained(NamedTuple):
-    model: Model
-    report: dict[str, Any]
-    data_time: float | None
+def _begin(run: Run, request: Request, settings: Settings, began: float) -> tuple[PreviousRun | None, Settings]:
+    """The run that a refresh follows, and the settings with what they inherit from it."""
+    with locks.publishing_lease(run.out):
+        previous = previous_run.choose_previous(run.out, settings) if request.refresh else None
+        locks.record_attempt(run, locks.Attempt(began, previous.run.id if previous else None))
+    if request.refresh:
+        log.info(f"following run {previous.run.id}" if previous else "no run is live yet, so this one starts cold")
+        settings = previous_run.inherit(settings, previous.manifest.config if previous else {})
+    if previous:
+        previous_run.require_compatible(settings, previous)
+    return previous, settings
 
 
-def plan(spark: SparkSession, edges: Edges, settings: Settings, say: Callable[[str], None]) -> None:
-    """Say what was understood and what the job needs, and then refuse it if it does not fit."""
-    if settings.ps:
-        room = Capacity.of_tier(tier_status(settings.ps, settings.access()).map)
-    else:
-        room = Capacity(settings.servers, capacity_for(spark, settings.servers))
-    algorithm, _ = _ingest(spark, edges, settings, ALGORITHMS[settings.algorithm], say)
-    try:
-        _check(algorithm.needs(room.servers, settings.workers or slots(spark)), room, settings, say)
-    finally:
-        algorithm.release()
+def _build(
+    context: Context, request: Request, run: Run, previous: PreviousRun | None, began: float
+) -> tuple[Report, Manifest]:
+    """Read, hold out, prepare, train, align, write and check. Only a refresh has a `previous` run."""
+    spark, settings, warm, before = context.spark, context.settings, None, None
+    check_shared(spark, run.checkpoints)
+    if previous and not (settings.cold or previous.later):
+        warm = WarmStart(_table(spark, previous.run, "state"), run.checkpoints, zlib.crc32(previous.run.id.encode()))
+
+    with ExitStack() as prepared:
+        with context.stage("ingest"):
+            algorithm, held, newest_edge = ingest(spark, request, settings, previous)
+            prepared.enter_context(algorithm)
+            share = sample_share(max(algorithm.summary.nodes, previous.manifest.nodes if previous else 0), settings.dim)
+            wanted = held.nodes if held else NO_NODES
+            if previous:
+                vectors = _table(spark, previous.run, "embeddings")
+                before = inspect(vectors, list(previous.manifest.vectors), share, wanted)
+        for attempt in training_attempts(context, algorithm, run, warm):
+            with attempt as job:
+                model = algorithm.train(job)
+                with context.stage("export"):  # within the attempt, since the model's tables read from the tier
+                    if before and model.start != "warm":
+                        model = align(model, before, settings.dim)
+                    locks.clear(run)
+                    write_parquet(model.embeddings, run.folder / "embeddings")
+                    write_parquet(with_absence(model.state), run.folder / "state")
+
+    when = previous_run.data_time(settings, newest_edge, began)
+    report = Report(**algorithm.summary.as_dict(), stages={}, training=model.training, tier=job.tier_figures())
+    report.nights = [HistoryPoint(run_id=run.id, data_time=when.data_time, nodes=report.nodes, edges=report.edges)]
+    with context.stage("check"):
+        seen = inspect(_table(spark, run, "embeddings"), list(model.vectors), share, wanted)
+        checks.check_alone(report, seen, model, held, settings)
+        if request.refresh:
+            report.refresh = checks.describe_start(model, held, previous)
+        if previous and before:
+            checks.check_against(report, seen, model, held, settings, previous, before)
+            comparable = model.start != "cold" and previous.manifest.vectors == model.vectors and not previous.later
+            _retain(spark, report, run, previous, settings, comparable)
+    report.stages = context.stage.figures
+
+    follows = previous.manifest if previous and model.start != "cold" else None
+    return report, Manifest(
+        format=FORMAT,
+        run_id=run.id,
+        psembed=release(),
+        created="",  # this and `backfill` are settled when the run is published
+        backfill=False,
+        **when.as_dict(),
+        space=follows.space if follows else uuid.uuid4().hex,
+        previous=previous.run.id if previous and follows else None,
+        refreshes=follows.refreshes + 1 if follows else 0,
+        nodes=report.nodes + (report.refresh.retained if report.refresh else 0),
+        dim=settings.dim,
+        typed="type" in model.embeddings.columns,
+        metric=model.metric,
+        vectors=model.vectors,
+        command=request.command,
+        inputs=request.inputs,
+        config={},
+        recipe=asdict(algorithm.recipe),
+    )
 
 
-def walk(context: Context, edges: Edges, out: Place) -> None:
-    """Write the walks to a new folder. Spark marks it with `_SUCCESS` once it is whole."""
-    settings = context.settings
-    require(not out.names(), f"{out} exists; name a new folder")
-    out.make_folder()
-    check_shared(context.spark, out)
-    with suppress(OSError):
-        out.remove()
-    require(not out.exists(), f"{out} is a link or a mount point; name a new folder inside it")
-    with context.stage("ingest"):
-        algorithm, _ = _ingest(context.spark, edges, settings, Node2Vec, log.info)
-
-    def write(job: Job) -> None:
-        room = context.room()
-        needs = _check(algorithm.needs_to_walk(room.servers), room, settings, log.info)
-        walks = algorithm.walks(context, job, needs)
-        require(not out.exists(), f"another process has made {out} meanwhile")
-        try:
-            with context.stage("walk"):
-                write_parquet(walks, out, floats=False)
-        except BaseException:
-            out.remove()
-            raise
-
-    try:
-        context.with_reloads("walk", write)
-    finally:
-        algorithm.release()
-    log.info("wrote %s", out)
+def _retain(
+    spark: SparkSession, report: Report, run: Run, previous: PreviousRun, settings: Settings, comparable: bool
+) -> None:
+    """Count the nodes that came and went, and add those that left lately if their old vectors are `comparable`."""
+    assert report.refresh
+    found = retain_departed(run.folder, previous.run.folder, spark, settings.retain if comparable else 0)
+    log.info(f"nodes: {found.new:,} new, {found.departed:,} departed, {found.retained:,} retained with no edge")
+    report.refresh.new, report.refresh.departed, report.refresh.retained = found.new, found.departed, found.retained
+    if not previous.later:
+        report.gates.append(gates.overlap(found.before, found.departed, settings.max_shrink))
 
 
-def embed_edges(context: Context, edges: Edges, run: Run, keep: Keep) -> Trained:
-    """Train on an edge table, and hand the model to `keep` while the tier still holds it."""
-
-    def prepare(table: EdgeTable, settings: Settings) -> Algorithm:
-        return ALGORITHMS[settings.algorithm](context.sift(table), settings)
-
-    with context.stage("ingest"):
-        algorithm, data_time = _ingest(context.spark, edges, context.settings, prepare, log.info)
-    return Trained(*_train(context, algorithm, run, keep), data_time)
-
-
-def embed_walks(context: Context, inputs: Sequence[str], run: Run, keep: Keep) -> Trained:
-    with context.stage("ingest"):
-        algorithm = SkipGram(read_walks(context.spark, inputs), ", ".join(inputs), context.settings)
-        for line in describe_input(algorithm.facts):
-            log.info(line)
-    return Trained(*_train(context, algorithm, run, keep), None)
-
-
-def _ingest(
-    spark: SparkSession,
-    edges: Edges,
-    settings: Settings,
-    prepare: Callable[[EdgeTable, Settings], A],
-    say: Callable[[str], None],
-) -> tuple[A, float | None]:
-    """The algorithm with its input prepared, and the time of the newest edge."""
-    table = read_edges(spark, edges, settings, settings.ends_differ)
-    try:
-        for line in table.understood:
-            say(line)
-        algorithm = prepare(table, settings)
-    finally:
-        table.release()
-    for line in describe_input(algorithm.facts):
-        say(line)
-    return algorithm, table.latest_time
+def _publish(
+    run: Run, report: Report, manifest: Manifest, previous: PreviousRun | None, force: bool, claim: Lease
+) -> None:
+    report.forced = bool(force and report.failed_gates and "finite" not in report.failed_gates)
+    with locks.publishing_lease(run.out) as turn:
+        live = catalogue.live_entry(run.out)
+        if manifest.command == "refresh":
+            previous_run.require_still_current(previous, live)
+            older = live and catalogue.has_older_data(manifest, live.manifest)
+            manifest.backfill = bool(older or (previous and previous.backfill))
+        manifest.created = timestamp(time.time())
+        claim.confirm()
+        write_report(run, report, manifest)
+        publish.commit(run, manifest, report, turn)
+    if manifest.backfill and live:
+        log.warning("LATEST stays at run %s, whose data is newer", live.run.id)
 
 
-def _check(needs: Requirements, room: Capacity, settings: Settings, say: Callable[[str], None]) -> Requirements:
-    for line in describe_needs(needs, room):
-        say(line)
-    require_fit(needs, room, settings.replicas)
-    return needs
+def _require_same_run(run: Run, request: Request, settings: Settings) -> Manifest:
+    """The manifest of a run that is asked for again, unless the inputs or the settings differ from its own."""
+    manifest = run.manifest()
+    asked = (previous_run.inherit(settings, manifest.config) if request.refresh else settings).of_result()
+    asked = {"command": request.command, "inputs": request.inputs} | asked
+    stored = manifest.as_dict() | manifest.config
+    changed = [name for name, value in asked.items() if stored.get(name, value) != value]
+    require(not changed, f"run {run.id} is published, and differs in: {', '.join(changed)}; choose another --run-id")
+    return manifest
 
 
-def _train(context: Context, algorithm: Algorithm, run: Run, keep: Keep) -> tuple[Model, dict[str, Any]]:
-    settings = context.settings
-
-    def attempt(job: Job) -> Model:
-        model = algorithm.train(context, job, needs, checkpoints)
-        with context.stage("export"):
-            keep(model, algorithm.facts["nodes"])
-        return model
-
-    try:
-        identity = {"input": algorithm.fingerprint, "warm": bool(context.previous), **settings.of_result()}
-        checkpoints = Checkpoints(context.spark, run.checkpoints, settings.checkpoint_seconds, identity)
-        room = context.room()
-        needs = _check(algorithm.needs(room.servers, context.workers()), room, settings, log.info)
-        model = context.with_reloads(run.id.replace("+", "_").replace("=", "_"), attempt)
-    finally:
-        algorithm.release()
-    tier = {
-        "servers": room.servers,
-        "replicas": settings.replicas,
-        "reloads": context.reloads,
-        "estimated_bytes": server_bytes(needs, room.servers),
-        "peak_bytes": max((usage.peak_bytes for usage in context.tier.status().usage.values()), default=0),
-    }
-    return model, {**algorithm.facts, "stages": context.stage.figures, "training": model.training, "tier": tier}
+def _table(spark: SparkSession, run: Run, name: str) -> DataFrame:
+    files = (run.folder / name).names()
+    require(any(file.endswith(".parquet") for file in files), f"{run.folder / name} has lost its files")
+    return read_parquet(spark, run.folder / name)

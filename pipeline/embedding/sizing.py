@@ -1,10 +1,10 @@
 """What a job will need, worked out before anything is loaded: each server's memory, and the traffic."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from psembed.errors import InputError, require
+from psembed.errors import require
 from psembed.pipeline.cli.status import size
 from psembed.psserver.specs import bytes_by_server, partition_bytes
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TierMap
@@ -20,6 +20,10 @@ class Requirements:
     stores: dict[str, StoreSpec]
     traffic: dict[str, float]  # expected bytes, by stage
     working_bytes: int = 0  # of a server, beyond its stores: the messages that it has in hand
+
+    def __or__(self, other: "Requirements") -> "Requirements":
+        working = self.working_bytes + other.working_bytes
+        return Requirements(self.stores | other.stores, self.traffic | other.traffic, working)
 
 
 @dataclass(frozen=True)
@@ -46,38 +50,15 @@ def server_bytes(needs: Requirements, servers: int) -> int:
     return total
 
 
-def require_fit(needs: Requirements, room: Capacity, replicas: int) -> None:
-    require(replicas <= room.servers, f"--replicas {replicas} needs as many servers, and the tier has {room.servers}")
-    needed = server_bytes(needs, room.servers)
-    if needed > room.each:
-        raise InputError(
-            f"the job does not fit: each of the {room.servers} servers needs up to {size(needed)} and has "
-            f"{size(max(0, room.each))}; lower --dim or --replicas, or use servers with more memory between them"
-        )
-
-
-def describe_input(facts: dict[str, Any]) -> list[str]:
-    rows = facts["rows"]
-    parts = [f"{rows['used']:,} used", *([f"{rows['merged']:,} merged"] if rows["merged"] else [])]
-    parts += [f"{count:,} dropped ({reason.replace('_', ' ')})" for reason, count in rows["dropped"].items()]
-    kinds = ", ".join(f"{count:,} {name}" for name, count in facts.get("node_types", {}).items())
-    nodes = f"nodes: {facts['nodes']:,}" + (f" ({kinds})" if kinds else "")
-    if facts.get("nodes_left_out"):
-        nodes += f"; {facts['nodes_left_out']:,} more have no edge left and get no vector"
-    lines = [f"rows: {rows['read']:,} read: {', '.join(parts)}", nodes]
-    if "directed" in facts:
-        manner = f"{'' if facts['directed'] else 'un'}directed, {'' if facts['weighted'] else 'un'}weighted"
-        lines.append(f"edges: {facts['edges']:,}, {manner}")
-    if facts.get("hubs"):
-        names = (f"{hub.get('type', '')} {hub['id']!r} ({hub['neighbours']:,})".lstrip() for hub in facts["hubs"])
-        lines += [f"hubs (neighbours): {', '.join(names)}", f"sinks: {facts['sinks']:,}"]
-    return lines
-
-
-def describe_needs(needs: Requirements, room: Capacity) -> list[str]:
+def check_fit(needs: Requirements, capacity: Capacity, replicas: int, say: Callable[[str], None]) -> None:
+    """Say what the job needs, and then refuse it if the servers lack that."""
+    servers, needed = capacity.servers, server_bytes(needs, capacity.servers)
     traffic = ", ".join(f"{stage} {size(count)}" for stage, count in needs.traffic.items())
-    return [
-        f"memory: up to {size(server_bytes(needs, room.servers))} on each of {room.servers} servers, "
-        f"which have {size(room.each)}",
-        f"traffic: about {size(sum(needs.traffic.values()))} ({traffic})",
-    ]
+    say(f"memory: up to {size(needed)} on each of {servers} servers, which have {size(capacity.each)}")
+    say(f"traffic: about {size(sum(needs.traffic.values()))} ({traffic})")
+    require(replicas <= servers, f"--replicas {replicas} needs as many servers, and the tier has {servers}")
+    require(
+        needed <= capacity.each,
+        f"the job does not fit: each of the {servers} servers needs up to {size(needed)} and has "
+        f"{size(max(0, capacity.each))}; lower --dim or --replicas, or use servers with more memory between them",
+    )

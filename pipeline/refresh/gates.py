@@ -5,17 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psembed.psserver.arrays import unit_rows
+from psembed.runs.report import Gate
+
 FEWEST_NODES, FEWEST_EDGES = 30, 100  # below which a mean cosine or an AUC is mostly noise
-LENGTH_FACTOR = 2.0  # by which the typical vector's length may change overnight
+LENGTH_FACTOR = 2.0  # by which the typical vector's length may change in one refresh
 ALIGNED_DRIFT = 3.0  # times --max-drift: a cold run differs from the last by its own randomness too
 RMSE_RISE = 0.05
 MOST_DEPARTED = 0.5
-
-
-class Gate(NamedTuple):
-    name: str
-    outcome: str  # "passed", "failed" or "skipped"
-    detail: str
 
 
 class Scores(NamedTuple):
@@ -41,10 +38,6 @@ class Scores(NamedTuple):
         """The AUC, or its lead over other scores of the same pairs, and its standard error by DeLong's method."""
         parts = np.split(self.placements() - (less.placements() if less else 0), [len(self.edges)])
         return float(parts[0].mean()), math.sqrt(sum(part.var() / len(part) for part in parts))
-
-
-def unit_rows(matrix: np.ndarray) -> np.ndarray:
-    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True).clip(1e-30)
 
 
 def typical_length(matrix: np.ndarray) -> float:
@@ -77,20 +70,20 @@ def size(now: dict[str, int], then: dict[str, int], run_id: str, limit: float) -
 
 
 def overlap(before: int, departed: int, limit: float) -> Gate:
-    """Ids that are spelt anew, or another graph of the same size, pass `size` and leave little to measure drift on."""
+    """Ids in a new spelling, or another graph of the same size, pass `size` and leave little to measure drift on."""
     allowed = max(MOST_DEPARTED, limit)
-    detail = f"{departed:,} of the previous graph's {before:,} nodes have no edge tonight; {allowed:.0%} may leave"
+    detail = f"{departed:,} of the previous graph's {before:,} nodes have no edge now; {allowed:.0%} may leave"
     return _gate("overlap", departed <= allowed * before, detail)
 
 
 def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float, stretch: float | None) -> Gate:
-    """Vectors may move further by the share of tonight's edges that the graph's growth shows to be new.
+    """Vectors may move further by the share of the edges that the graph's growth shows to be new.
 
-    `stretch` is the typical length as trained, over the night before's, if the two can be compared.
+    `stretch` is the typical length as trained, over the previous run's, if the two can be compared.
     """
     cosine = mean_cosine(own, previous)
     if cosine is None:
-        return Gate("drift", "skipped", f"only {len(own)} sampled nodes are in both runs")
+        return skipped("drift", f"only {len(own)} sampled nodes are in both runs")
     least, stretched = (1 - min(1, limit)) * (1 - new_share), abs(math.log(stretch or 1))
     steady = limit >= 1 or (cosine >= least and stretched <= math.log(LENGTH_FACTOR) + new_share)
     detail = (
@@ -102,9 +95,9 @@ def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float,
 
 
 def auc(own: Scores, least: float) -> Gate:
-    """Like the next, it fails only by more than two standard errors, so that a small graph's noise fails no night."""
+    """This and `auc_change` fail only by over two standard errors, so that a small graph's noise fails neither."""
     if not own.enough:
-        return Gate("auc", "skipped", f"{len(own.edges)} edges are held out, and an AUC needs {FEWEST_EDGES}")
+        return skipped("auc", f"{len(own.edges)} edges are held out, and an AUC needs {FEWEST_EDGES}")
     value, error = own.auc()
     detail = (
         f"{value:.3f} (standard error {error:.3f}) on {len(own.edges):,} held-out edges against non-edges of the "
@@ -115,7 +108,7 @@ def auc(own: Scores, least: float) -> Gate:
 
 def auc_change(own: Scores, previous: Scores, limit: float) -> Gate:
     if not own.enough:
-        return Gate("auc change", "skipped", f"only {len(own.edges)} held-out edges join nodes of both runs")
+        return skipped("auc change", f"only {len(own.edges)} held-out edges join nodes of both runs")
     lead, error = own.auc(previous)
     detail = (
         f"{own.auc()[0]:.3f} against the previous vectors' {previous.auc()[0]:.3f} on the same {len(own.edges):,} "
@@ -129,5 +122,9 @@ def rmse(own: float, previous: float) -> Gate:
     return _gate("rmse", own <= previous * (1 + RMSE_RISE), detail)
 
 
+def skipped(name: str, why: str) -> Gate:
+    return Gate(name=name, outcome="skipped", detail=why)
+
+
 def _gate(name: str, passed: bool, detail: str) -> Gate:
-    return Gate(name, "passed" if passed else "failed", detail)
+    return Gate(name=name, outcome="passed" if passed else "failed", detail=detail)

@@ -1,85 +1,91 @@
 """Which run a refresh follows, which settings it takes from that run, and whether it may then become the live one."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psembed.errors import BusyError, require
-from psembed.pipeline.settings.schema import GraphSettings, Settings, ignored_by, load_settings
+from psembed.pipeline.algorithms import ALGORITHMS
+from psembed.pipeline.settings.algorithms import all_settings, load_settings
+from psembed.pipeline.settings.schema import Settings
 from psembed.runs import catalogue
 from psembed.runs.catalogue import Entry, has_older_data
-from psembed.runs.layout import Json, Run, latest_id
+from psembed.runs.layout import WITHDRAWN, Run, latest_id
+from psembed.runs.manifest import DataTime, Manifest
 from psembed.runs.storage.places import Place
+from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.times import Period, instant
 
 
-class Base(NamedTuple):
+class PreviousRun(NamedTuple):
     """The run whose space a refresh keeps."""
 
     run: Run
-    manifest: Json
-    backfill: bool = False  # the flags say that the live run's data is newer
-    later: bool = False  # so is this run's, so it may lend its space and nothing else
+    manifest: Manifest
+    backfill: bool = False  # the flags say that the live run has newer data than the refresh
+    later: bool = False  # this run too has newer data, so the refresh takes its space and nothing else
 
 
-def choose_base(out: Place, settings: Settings) -> Base | None:
-    """The live run; or for a backfill, the newest run in its space that knew nothing of the time since."""
+def choose_previous(out: Place, settings: Settings) -> PreviousRun | None:
+    """The live run. For a backfill, the newest run in the same space whose data is no later than the backfill's."""
     if latest_id(out) is None:
         return None
-    Run.published(out)  # refuses a LATEST that names no run: a cold start would break the space unasked
-    live, horizon = catalogue.live_entry(out), _horizon(settings)
-    assert live
-    if not (horizon and has_older_data(horizon, live.manifest)):
-        return Base(live.run, live.manifest)
-    earlier = [
-        one
-        for one in catalogue.entries(out)
-        if one.status in catalogue.GOOD
-        and one.manifest["space"] == live.manifest["space"]
-        and one.manifest["data_time"] <= horizon["data_time"]
-    ]
-    chosen = max(earlier, key=lambda one: one.age, default=live)
-    return Base(chosen.run, chosen.manifest, backfill=True, later=not earlier)
+    live = Run.published(out)  # refuses a LATEST that names no run: a cold start would break the space unasked
+    manifest, horizon = live.manifest(), _horizon(settings)
+    if not (horizon and has_older_data(horizon, manifest)):
+        return PreviousRun(live, manifest)
+    related = [one for one in catalogue.entries(out) if one.good and one.manifest.space == manifest.space]
+    if earlier := [one for one in related if one.manifest.data_time <= horizon.data_time]:
+        chosen = max(earlier, key=lambda one: one.age)
+        return PreviousRun(chosen.run, chosen.manifest, backfill=True)
+    return PreviousRun(live, manifest, backfill=True, later=True)
 
 
-def inherit(settings: Settings, config: Json) -> Settings:
-    """The settings of the method that were not given, from an earlier run's. Those of the input are never taken."""
-    given = {name: getattr(settings, name) for name in settings.model_fields_set}
-    names = settings.of_result().keys() - SourceSettings.model_fields.keys()
-    if given.get("algorithm", config["algorithm"]) != config["algorithm"]:
-        names = {"dim", *GraphSettings.model_fields} - {"repeats"} - ignored_by(given["algorithm"])
+def inherit(settings: Settings, config: dict[str, Any]) -> Settings:
+    """Fill in the method's settings from an earlier run's `config`. The input's settings are never inherited."""
+    given = settings.model_dump(exclude_unset=True)
+    names = all_settings()().of_result().keys() - SourceSettings.model_fields.keys()
+    if "algorithm" in given and given["algorithm"] != config.get("algorithm"):
+        names = {"dim", "directed"} - ALGORITHMS[given["algorithm"]].ignores
     return load_settings({name: config[name] for name in names if name in config} | given)
 
 
-def require_compatible(settings: Settings, base: Base) -> None:
-    dim, algorithm = base.manifest["dim"], base.manifest["config"]["algorithm"]
-    require(
-        settings.dim == dim,
-        f"run {base.run.id} has {dim} dimensions, and --dim is {settings.dim}; `psembed run` starts a new space",
-    )
+def require_compatible(settings: Settings, previous: PreviousRun) -> None:
+    name, dim, algorithm = f"run {previous.run.id}", previous.manifest.dim, previous.manifest.algorithm
+    advice = "`psembed run` starts a new space"
+    require(settings.dim == dim, f"{name} has {dim} dimensions, and --dim is {settings.dim}; {advice}")
     require(
         settings.cold or settings.algorithm == algorithm,
-        f"run {base.run.id} was made by {algorithm}; pass --cold to turn {settings.algorithm}'s vectors onto its space",
+        f"{name} was made by {algorithm}; pass --cold to rotate {settings.algorithm}'s vectors onto its space",
     )
 
 
-def data_time(settings: Settings, newest_edge: float | None, began: float) -> Json:
+def require_same_typing(table: EdgeTable, typed: bool, previous: PreviousRun) -> None:
+    require(
+        typed == previous.manifest.typed,
+        f"the nodes of {table.name} have {'' if typed else 'no '}types, unlike those of run {previous.run.id}; "
+        "read the input as that run did, or start a new space with `psembed run`",
+    )
+
+
+def data_time(settings: Settings, newest_edge: float | None, began: float) -> DataTime:
     if settings.data_time is not None:
-        return {"data_time": instant("--data-time", settings.data_time), "data_time_from": "given"}
+        return DataTime(data_time=instant("--data-time", settings.data_time), data_time_from="given")
     if newest_edge is not None:
-        return {"data_time": newest_edge, "data_time_from": "edges"}
-    return {"data_time": began, "data_time_from": "clock"}
+        return DataTime(data_time=newest_edge, data_time_from="edges")
+    return DataTime(data_time=began, data_time_from="clock")
 
 
-def require_still_current(base: Base | None, live: Entry | None) -> None:
-    """A refresh that overlapped a change of space or a rollback would undo it."""
-    if live and (base is None or live.manifest["space"] != base.manifest["space"]):
+def require_still_current(previous: PreviousRun | None, live: Entry | None) -> None:
+    """Publishing a refresh that overlapped a change of space or a rollback would undo that."""
+    if live and (previous is None or live.manifest.space != previous.manifest.space):
         raise BusyError(f"run {live.run.id} has begun a new space meanwhile; run this refresh again to follow it")
-    if base and base.run.withdrawn and not (live and live.run.id == base.run.id):  # as an unfinished rollback leaves it
-        raise BusyError(f"run {base.run.id}, which this refresh follows, was rolled back meanwhile; run it again")
+    # An interrupted rollback leaves a run both withdrawn and live.
+    if previous and previous.run.has(WITHDRAWN) and not (live and live.run.id == previous.run.id):
+        raise BusyError(f"run {previous.run.id}, which this refresh follows, was rolled back meanwhile; run it again")
 
 
-def _horizon(settings: Settings) -> Json | None:
-    """What the flags say, before the input is read, that its time is at most."""
+def _horizon(settings: Settings) -> DataTime | None:
+    """The latest time that the data can have, if the flags tell it before the input is read."""
     until = Period.of(settings).until
     return data_time(settings, until, time.time()) if settings.data_time is not None or until is not None else None

@@ -6,6 +6,15 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 
 from psembed.pipeline.report import charts, text
+from psembed.runs.layout import REPORT, Run
+from psembed.runs.manifest import Manifest
+from psembed.runs.report import Report
+
+
+def write_report(run: Run, report: Report, manifest: Manifest) -> None:
+    """Write `report.json` and its page."""
+    report.save(run.folder / REPORT)
+    (run.folder / "report.html").replace(render(report.as_dict(), manifest.as_dict()))
 
 
 def render(report: dict[str, Any], manifest: dict[str, Any]) -> str:

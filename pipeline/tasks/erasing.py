@@ -3,15 +3,18 @@
 import logging
 from contextlib import ExitStack
 from functools import reduce
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import require
+from psembed.pipeline.report import write_report
 from psembed.runs import catalogue, locks
 from psembed.runs.catalogue import Entry
-from psembed.runs.layout import MANIFEST, REJECTED, Json, Run
+from psembed.runs.layout import MANIFEST, REJECTED, Run
+from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.refresh.erasure import Erasure
 from psembed.spark_jobs.refresh.retention import TABLES
@@ -28,7 +31,7 @@ def erase(out: Place, ids: DataFrame, node_type: str | None, dry_run: bool = Fal
             leases.enter_context(locks.run_lease(run))
         found = catalogue.entries(out)
         require(found, f"{out} holds no whole run")
-        typed = [one for one in found if node_type is None or one.manifest["typed"]]
+        typed = [one for one in found if node_type is None or one.manifest.typed]
         require(typed, f"the nodes in {out} have no types; leave out --type")
         plans = [(one, [Erasure(one.run.folder / name, ids, node_type) for name in TABLES]) for one in typed]
         for one, (vectors, _) in plans:
@@ -64,20 +67,21 @@ def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame, node_type: 
     run, name, vectors = found.run, REJECTED if found.status == "rejected" else MANIFEST, tables[0]
     if not any(table.hits for table in tables):
         return
-    run.write(name, run.read(name) | {"nodes": vectors.rows - vectors.hits})
-    run.write_report(_without(run.report(), ids, node_type), found.manifest)
+    found.manifest.nodes = vectors.rows - vectors.hits
+    found.manifest.save(run.folder / name)
+    write_report(run, _without(run.report(), ids, node_type), found.manifest)
     locks.mark(run)
     for table in reversed(tables):  # the state first: a refresh expects a vector for each of its rows
         table.carry_out(run.checkpoints / "erasure")
     locks.unmark(run)
 
 
-def _without(report: Json, ids: DataFrame, node_type: str | None) -> Json:
-    sample = report.get("sample", {})
-    lists = [report.get("hubs", []), sample.get("map", []), sample.get("neighbours", [])]
-    lists += [node["nearest"] for node in lists[-1]]
-    named = pa.table({"erased": pa.array({str(node["id"]) for nodes in lists for node in nodes}, pa.string())})
+def _without(report: Report, ids: DataFrame, node_type: str | None) -> Report:
+    lists: list[list[Any]] = [report.hubs]
+    if sample := report.sample:
+        lists += [sample.map, sample.neighbours, *(node.nearest for node in sample.neighbours)]
+    named = pa.table({"erased": pa.array({str(node.id) for nodes in lists for node in nodes}, pa.string())})
     erased = {row.erased for row in ids.sparkSession.createDataFrame(named).join(ids, "erased", "semi").collect()}
     for nodes in lists:
-        nodes[:] = [n for n in nodes if not (str(n["id"]) in erased and node_type in (None, n.get("type")))]
+        nodes[:] = [node for node in nodes if not (str(node.id) in erased and node_type in (None, node.type))]
     return report

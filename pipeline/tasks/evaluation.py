@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 from psembed.errors import InputError, require
 from psembed.learning.metrics import scores
+from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.settings.schema import Settings
 from psembed.runs.layout import Run
 from psembed.runs.storage.places import Place
@@ -34,7 +35,7 @@ class Evaluation:
     """`given` holds the input's flags, which override those that the run was made with."""
 
     def __init__(self, spark: SparkSession, run: Run, given: Settings, seed: int) -> None:
-        manifest = run.manifest()
+        manifest = run.manifest().as_dict()
         assert manifest
         self._spark, self._run, self._manifest, self._seed = spark, run, manifest, seed
         self._report = json.loads((run.folder / "report.json").read())
@@ -125,7 +126,7 @@ def split_edges(
 ) -> None:
     """Write `train` and `test` in a new folder, as Parquet that needs no flag of the input to be read."""
     require(not out.names(), f"{out} exists; name a new folder")
-    table, counts = read_edges(spark, edges, settings, settings.ends_differ), {}
+    table, counts = read_edges(spark, edges, settings, ALGORITHMS[settings.algorithm].reads_ratings), {}
     marked = mark_test_rows(table, share, directed and not table.symmetric, seed).persist()
     try:
         for line in table.understood:

@@ -19,7 +19,6 @@ from psembed.learning.classifiers.selection import choose_features
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.settings.classifiers import FitSettings, LearningSettings
 from psembed.pipeline.tasks.example_columns import choose_columns
-from psembed.psserver.client.job import Job
 from psembed.psserver.machine import release
 from psembed.runs.layout import timestamp
 from psembed.runs.storage.places import LocalPlace
@@ -161,13 +160,13 @@ def _features(
 
 
 def _on_tier(context: Context, settings: FitSettings, learner: Learner, lesson: Lesson) -> Weights:
-    def attempt(job: Job) -> Weights:
-        staleness = None if settings.staleness == "unbounded" else settings.staleness
-        servers = Servers(context.link, job, settings.replicas, staleness)
-        return learner.fit(replace(lesson, servers=servers, workers=context.workers()))
-
-    context.room()  # waits for the servers
-    return context.with_reloads("fit", attempt)
+    staleness = None if settings.staleness == "unbounded" else settings.staleness
+    context.capacity()  # waits for the servers
+    for attempt in context.attempts("fit"):
+        with attempt as job:
+            servers = Servers(context.link, job, settings.replicas, staleness)
+            weights = learner.fit(replace(lesson, servers=servers, workers=context.workers()))
+    return weights
 
 
 def _score(lesson: Lesson, learner: Learner, weights: Weights) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import sys
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError
+from psembed.runs.report import Hub, InputSummary, RowCounts
 from psembed.spark_jobs.engine.tasks import partitions_for
 from psembed.spark_jobs.graph.numbering import Nodes, key_hash, node_key, number_nodes
 from psembed.spark_jobs.sources.edges import EdgeTable
@@ -29,7 +29,7 @@ class Graph:
     weighted: bool  # false if all edges weigh the same
     edges: int
     entries: int
-    facts: dict[str, Any]  # for the plan and the report
+    summary: InputSummary
 
     @property
     def pairs(self) -> DataFrame:
@@ -78,29 +78,28 @@ def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
     nodes = number_nodes(per_node, table.typed, table.rows_kept, aggregates)
     edges, loops, zeros = nodes.total("arcs") // (1 if directed else 2), nodes.total("loops"), nodes.total("zeros")
     weights = {piece[name] for piece in nodes.pieces for name in ("lightest", "heaviest")} - {None}
-    graph = Graph(nodes, links, directed, len(weights) > 1, edges, nodes.total("entries"), {})
     if not edges:
-        graph.release()
+        nodes.release()
+        links.unpersist()
         raise InputError(f"{table.name}: no edge is left, after {loops:,} self loops and {zeros:,} zero weights")
-    dropped = table.dropped | {"self_loop": loops, "zero_weight": zeros}
-    graph.facts = {
-        "nodes": nodes.count,
-        "edges": edges,
-        "directed": directed,
-        "weighted": graph.weighted,
-        "node_types": nodes.by_type,
-        "nodes_left_out": nodes.left_out,
-        "sinks": nodes.total("sinks"),
-        "hubs": _hubs(nodes),
-        "degrees": _degrees(nodes),
-        "rows": {
-            "read": table.rows_read,
-            "used": edges,
-            "merged": table.rows_kept - loops - zeros - edges,
-            "dropped": {reason: count for reason, count in dropped.items() if count},
-        },
+    dropped = {
+        why: count for why, count in (table.dropped | {"self_loop": loops, "zero_weight": zeros}).items() if count
     }
-    return graph
+    summary = InputSummary(
+        nodes=nodes.count,
+        edges=edges,
+        directed=directed,
+        weighted=len(weights) > 1,
+        node_types=nodes.by_type,
+        nodes_left_out=nodes.left_out,
+        sinks=nodes.total("sinks"),
+        hubs=_hubs(nodes),
+        degrees=_degrees(nodes),
+        rows=RowCounts(
+            read=table.rows_read, used=edges, merged=table.rows_kept - loops - zeros - edges, dropped=dropped
+        ),
+    )
+    return Graph(nodes, links, directed, summary.weighted, edges, nodes.total("entries"), summary)
 
 
 def _links(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
@@ -130,11 +129,11 @@ def _from_both_ends(links: DataFrame) -> DataFrame:
     return links.selectExpr(f"inline(array(struct(key, other, outward, inward, loops, zeros), struct({mirrored})))")
 
 
-def _hubs(nodes: Nodes) -> list[dict[str, Any]]:
+def _hubs(nodes: Nodes) -> list[Hub]:
     """The nodes with the most neighbours."""
     largest = nodes.table.select(*nodes.key_columns, "neighbours").orderBy(F.desc("neighbours"), "id")
     hubs = [row.asDict() for row in largest.take(HUBS_SHOWN)]
-    return [hub | {"id": int(hub["id"])} if isinstance(hub["id"], Decimal) else hub for hub in hubs]
+    return [Hub(**hub | {"id": int(hub["id"])} if isinstance(hub["id"], Decimal) else hub) for hub in hubs]
 
 
 def _degrees(nodes: Nodes) -> list[dict[str, int]]:

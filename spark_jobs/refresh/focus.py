@@ -13,7 +13,8 @@ from pyspark import TaskContext
 
 from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
 from psembed.learning.skipgram.profile import Profile
-from psembed.learning.skipgram.recipe import cut_into_pieces
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import cut_into_pieces
 from psembed.learning.walks.walker import Walks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
@@ -21,25 +22,22 @@ from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
 from psembed.spark_jobs.refresh.warm import Changes
 from psembed.spark_jobs.training.corpus import GraphWalks
 
-# Shares of a cold run's tokens. The nodes' mean need adds to the first.
-LEAST_WALKS, MOST_TRIPLES = 0.11, 0.08
-WARM_RATE = 0.7  # of a cold run's learning rate
-
 
 @dataclass(frozen=True)
 class Focus:
     cold: GraphWalks
     cold_tokens: float
     mean_need: float
+    recipe: Recipe
 
     @property
     def walks(self) -> int:
-        return math.ceil(self.cold.total * min(1, LEAST_WALKS + self.mean_need))
+        return math.ceil(self.cold.total * min(1, self.recipe.least_walks + self.mean_need))
 
     @property
     def triples(self) -> float:
         """A wholly changed node gets one for each time that a cold run's walks would pass it."""
-        return self.cold_tokens * min(MOST_TRIPLES / 3, self.mean_need)
+        return self.cold_tokens * min(self.recipe.most_triples / 3, self.mean_need)
 
     @property
     def share(self) -> float:
@@ -66,7 +64,7 @@ class Focus:
                     centres = nodes[np.searchsorted(ends, (np.arange(count) + random.random()) / count * ends[-1])]
                     made.append(walker.around(graph, cold.total + (share << 32) + 2 * part * count, centres))
                 walks = mixed(made, random)
-                yield Pieces(part * stride, walks.tokens, cut_into_pieces(walks.lengths, lane.recipe.window))
+                yield Pieces(part * stride, walks.tokens, cut_into_pieces(walks.lengths, lane.schedule.window))
 
         return lane.train(tier, feed, parts * stride)
 
@@ -82,11 +80,11 @@ def mixed(sets: list[Walks], random: np.random.Generator) -> Walks:
 class FocusedWalks:
     elastic = True
 
-    def __init__(self, cold: GraphWalks, changes: Changes, salt: int) -> None:
-        """The salt differs from night to night, or a graph that stands still would be taught the same few walks."""
+    def __init__(self, cold: GraphWalks, changes: Changes, salt: int, recipe: Recipe) -> None:
+        """The salt differs for each refresh, or a graph that stands still would train on the same few walks."""
         self._profile, self._changes = cold.profile(), changes
-        tonight = replace(cold, walker=replace(cold.walker, seed=cold.walker.seed ^ salt))
-        self.focus = Focus(tonight, self._profile.tokens, changes.mean_need)
+        salted = replace(cold, walker=replace(cold.walker, seed=cold.walker.seed ^ salt))
+        self.focus = Focus(salted, self._profile.tokens, changes.mean_need, recipe)
 
     def profile(self) -> Profile:
         """A cold run's, so that negatives and batches are those that the rows were trained with."""

@@ -1,4 +1,4 @@
-"""Edges that no night trains on, and non-edges of the same degrees to score them against.
+"""Edges that no refresh trains on, and non-edges of the same degrees to score them against.
 
 Nodes appear here as the hashes of their keys. The edges are a sample of bounded size, so the driver may hold them.
 """
@@ -30,7 +30,7 @@ class HeldOut:
 
 
 def share_for(pairs: int, asked: float) -> float:
-    """It never rises as a graph grows, so an edge that is held out tonight was held out on every night before."""
+    """It never rises as a graph grows, so an edge that is held out now was held out by every refresh before."""
     return min(max(asked, min(LARGEST_SHARE, WANTED_EDGES / pairs)), MOST_EDGES / pairs)
 
 

@@ -21,6 +21,7 @@ class Inspection:
     rows: int
     not_finite: int
     zero: int
+    share: float  # of the nodes that were drawn
     # The nodes that were drawn or asked for, by rising hash of their keys.
     hashes: np.ndarray
     drawn: np.ndarray  # bool
@@ -71,4 +72,4 @@ def inspect(table: DataFrame, columns: Sequence[str], share: float, wanted: np.n
     hashes = sample["hash"].to_numpy()
     vectors = {name: float_matrix(sample[name].combine_chunks()) for name in columns}
     rows, not_finite, zero = np.sum(counts, axis=0).tolist()
-    return Inspection(rows, not_finite, zero, hashes, is_drawn(hashes), sample.select(["id", "type"]), vectors)
+    return Inspection(rows, not_finite, zero, share, hashes, is_drawn(hashes), sample.select(["id", "type"]), vectors)

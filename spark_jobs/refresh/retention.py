@@ -1,4 +1,4 @@
-"""Nodes that the previous run had and tonight's graph has not: counted, and kept for some refreshes as they were."""
+"""Nodes that the previous run had and the new graph lacks: counted, and kept for some refreshes as they were."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ TABLES = "embeddings", "state"
 
 class Turnover(NamedTuple):
     before: int  # nodes of the previous graph
-    new: int  # of tonight's graph, with no vector in the previous run
+    new: int  # of the new graph, with no vector in the previous run
     departed: int  # of the previous graph
-    retained: int  # kept with no edge tonight, whenever they left
+    retained: int  # kept with no edge now, whenever they left
 
 
 def text_key(table: DataFrame) -> Column:
@@ -33,8 +33,8 @@ def retain_departed(folder: Place, previous: Place, spark: SparkSession, refresh
     """Add the nodes that have been absent for up to `refreshes` to the tables in `folder`."""
     state = with_absence(read_parquet(spark, previous / "state"))
     tables = {name: read_parquet(spark, folder / name) for name in TABLES}
-    tonight = tables["embeddings"].select(text_key(tables["embeddings"]), F.lit(True).alias("present"))
-    both = state.select(text_key(state), "absent").join(tonight, "text_key", "full")
+    current = tables["embeddings"].select(text_key(tables["embeddings"]), F.lit(True).alias("present"))
+    both = state.select(text_key(state), "absent").join(current, "text_key", "full")
     text, id_type = F.col("text_key")["id"], tables["embeddings"].schema["id"].dataType
     absent, gone = F.col("absent"), F.col("present").isNull()
     stays = gone & (absent < refreshes) & (text.try_cast(id_type).cast("string") == text)

@@ -1,4 +1,4 @@
-"""Turning freshly trained vectors onto an earlier run's space, which changes no length and no dot product."""
+"""Rotating freshly trained vectors onto an earlier run's space, which changes no length and no dot product."""
 
 from collections.abc import Collection, Sequence
 

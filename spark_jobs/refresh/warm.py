@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.product import neighbour_means
@@ -21,18 +22,12 @@ from psembed.spark_jobs.refresh.retention import text_key
 from psembed.spark_jobs.vectors.columns import binary_matrix
 from psembed.spark_jobs.vectors.export import STATE_COLUMNS, STATE_FIELDS, push_rows, state_columns
 
-# Each refresh forgets this share of a history, so that steps settle at a size and do not shrink night after night.
-FORGOTTEN = 0.2
-# Distances between a node's old and new mean of neighbours, where unrelated means are at about 1.
-UNCHANGED, REPLACED = 0.1, 0.6
-UNMEASURED_CHANGE = 0.2  # of a node whose edges differ, where the previous run stored no mean
-
 
 @dataclass(frozen=True)
-class Previous:
-    state: DataFrame
+class WarmStart:
+    state: DataFrame  # the previous run's
     scratch: Place  # a folder that every executor can reach
-    salt: int  # for tonight's seeds
+    salt: int  # for this refresh's seeds
 
 
 class Changes(NamedTuple):
@@ -43,14 +38,14 @@ class Changes(NamedTuple):
     mean_need: float  # over all nodes, so from 0 to 1
 
 
-def measure_change(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+def measure_change(now: np.ndarray, then: np.ndarray, recipe: Recipe) -> np.ndarray:
     """From 0 to 1, given each node's mean of neighbours in both graphs, by the same vectors.
 
     Means see what a count of edges does not: that new neighbours who are like the old ones change little.
     """
     lengths = np.hypot(np.linalg.norm(now, axis=1), np.linalg.norm(then, axis=1))
     distance = np.linalg.norm(now - then, axis=1) / lengths.clip(1e-30)
-    return ((distance - UNCHANGED) / (REPLACED - UNCHANGED)).clip(0, 1).astype(np.float32)
+    return ((distance - recipe.unchanged) / (recipe.replaced - recipe.unchanged)).clip(0, 1).astype(np.float32)
 
 
 def restarted(
@@ -63,12 +58,14 @@ def restarted(
     return values + pull[:, :, None] * (means - values), history * (FIRST_HISTORY / history) ** pull
 
 
-def forgetting(history: np.ndarray) -> np.ndarray:
-    return FIRST_HISTORY + (history - FIRST_HISTORY) * (1 - FORGOTTEN)
-
-
-def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, store: str) -> Changes | None:
+def load_previous(
+    previous: WarmStart, nodes: Nodes, link: TierLink, graph: str, store: str, recipe: Recipe
+) -> Changes | None:
     """Load the slices in `store`. None if the two graphs have no node in common, and nothing was loaded."""
+
+    def forgetting(history: np.ndarray) -> np.ndarray:
+        return FIRST_HISTORY + (history - FIRST_HISTORY) * (1 - recipe.forgotten)
+
     facts = "index", "fingerprint", "degree"
     own, state = nodes.table.select(*nodes.key_columns, *facts), previous.state
     near = F.col("near") if "near" in state.columns else F.lit(None).cast("binary")
@@ -80,7 +77,7 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
         # Stored before any is pushed: a task that ran again would else measure against half-restarted rows.
         folder = previous.scratch / "changes"
         folder.remove()
-        write_parquet(_changed_rows(both, link, graph, store), folder)
+        write_parquet(_changed_rows(both, link, graph, store, recipe), folder)
     finally:
         both.unpersist()
     rows = read_parquet(own.sparkSession, folder)
@@ -88,13 +85,12 @@ def warm_start(previous: Previous, nodes: Nodes, link: TierLink, graph: str, sto
     need = F.col("change") ** 2 * F.col("degree") * (nodes.count / nodes.total("entries"))
     table = rows.select("index", need.cast("float").alias("need"))
     total = sum(run_on_partitions(table, lambda batches: sum(batch[1].to_numpy().sum() for batch in batches)))
-    return Changes(
-        table, count, float(f"{total / nodes.count:.3g}")
-    )  # the same in a resumed run, whatever the sum's order
+    # Rounded, so that it is the same in a resumed run, whatever the order of the sum.
+    return Changes(table, count, float(f"{total / nodes.count:.3g}"))
 
 
-def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str) -> DataFrame:
-    assumed = F.when(F.col("u").isNull(), 1).when(F.col("then") != F.col("fingerprint"), UNMEASURED_CHANGE)
+def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str, recipe: Recipe) -> DataFrame:
+    assumed = F.when(F.col("u").isNull(), 1).when(F.col("then") != F.col("fingerprint"), recipe.unmeasured_change)
 
     def find(batches: Batches) -> Batches:
         with link.connect() as tier:
@@ -103,7 +99,7 @@ def _changed_rows(both: DataFrame, link: TierLink, graph_store: str, store: str)
                 nodes, change = batch["index"].to_numpy(), batch["change"].to_numpy().copy()
                 if (known := batch["near"].is_valid().to_numpy(zero_copy_only=False)).any():
                     then = binary_matrix(batch["near"].drop_null(), np.float16).astype(np.float32)
-                    change[known] = measure_change(neighbour_means(graph, slices, nodes[known]), then)
+                    change[known] = measure_change(neighbour_means(graph, slices, nodes[known]), then, recipe)
                 if (kept := change > 0).any():
                     rows = state_columns(*restarted(graph, slices, nodes[kept], change[kept]))
                     columns = [pa.array(nodes[kept]), pa.array(change[kept]), batch["degree"].filter(kept), *rows]

@@ -24,7 +24,7 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """`identity` is what must be the same for a checkpoint to be of use: the data's fingerprint and the settings."""
+    """`identity` is what must be the same for a checkpoint to be of use: the data, the settings and the recipe."""
 
     def __init__(self, spark: SparkSession, folder: Place, every: float, identity: dict[str, Any]) -> None:
         self._spark, self._folder, self.every, self._identity = spark, folder, every, identity
@@ -71,7 +71,7 @@ class Checkpoints:
         require(
             record["format"] == FORMAT, f"{self._pointer} has format {record['format']}; this psembed reads {FORMAT}"
         )
-        changed = [name for name, value in record["identity"].items() if self._identity.get(name) != value]
+        changed = [name for name, value in record["identity"].items() if self._identity.get(name, value) != value]
         require(
             not changed,
             f"{self._folder} holds a checkpoint that differs in: {', '.join(changed)}; "

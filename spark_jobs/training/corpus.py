@@ -9,7 +9,7 @@ from pyspark.sql import SparkSession
 
 from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
 from psembed.learning.skipgram.profile import Profile
-from psembed.learning.skipgram.recipe import cut_into_pieces, piece_counts
+from psembed.learning.skipgram.schedule import cut_into_pieces, piece_counts
 from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
@@ -73,10 +73,10 @@ class GraphWalks:
         def feed(position: int) -> Iterator[Pieces]:
             for start in range(first + position // each // chunk * chunk, end, chunk):
                 walks = self.walker.walk(graph, start, min(chunk, end - start), enter_sinks=True)
-                yield Pieces((start - first) * each, walks.tokens, cut_into_pieces(walks.lengths, lane.recipe.window))
+                yield Pieces((start - first) * each, walks.tokens, cut_into_pieces(walks.lengths, lane.schedule.window))
 
         return lane.train(tier, feed, (end - first) * each)
 
     def pieces_each(self, lane: Lane) -> int:
         """The positions set aside for a walk."""
-        return int(piece_counts(np.array(self.walker.length), lane.recipe.window))
+        return int(piece_counts(np.array(self.walker.length), lane.schedule.window))

@@ -11,6 +11,7 @@ import numpy as np
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.loss import empty_curve, mean_losses
 from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
 from psembed.psserver.client.slices import SlicesClient
 from psembed.spark_jobs.engine.tasks import TierLink
 from psembed.spark_jobs.training.checkpoints import Checkpoints
@@ -30,6 +31,7 @@ class Training:
     corpus: Corpus
     checkpoints: Checkpoints
     workers: Callable[[], int]  # asked before each round, since executors come and go
+    recipe: Recipe
     warm_share: float | None = None  # of the profile's tokens that the corpus has, if the slices hold a warm start
     make_lane: Callable[..., Lane] = Lane
     expected_tokens: float = 0
@@ -45,21 +47,21 @@ class Training:
             log.info("resuming from the checkpoint after round %d of %d", cursor["round"], cursor["rounds"])
         else:
             cursor = {"round": 0, "workers": self.workers(), "tokens": 0, "curve": empty_curve().tolist()}
-        recipe = Recipe.derive(profile, window, rate, seed, cursor["workers"])
-        lanes = recipe.lanes(cursor["workers"])
+        schedule = Schedule.derive(self.recipe, profile, window, rate, seed, cursor["workers"])
+        lanes = schedule.lanes(cursor["workers"])
         lane_tokens = min(LANE_TOKENS, self.checkpoints.every * SLOW_TOKENS_PER_SECOND)
-        rounds = cursor.setdefault("rounds", math.ceil(tokens / lanes / max(lane_tokens, recipe.in_flight)))
+        rounds = cursor.setdefault("rounds", math.ceil(tokens / lanes / max(lane_tokens, schedule.in_flight)))
         resumed_at, peak = cursor["round"], 0
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
             if saved:
                 export.push_rows(saved.rows, self.link, self.store)
             else:
-                hubs, history = profile.damping(recipe.in_flight)
+                hubs, history = profile.damping(schedule.in_flight)
                 slices.write(hubs, None, np.maximum(history, slices.read(hubs)[1]) if self.warm_share else history)
             for number in range(resumed_at, rounds):
-                lanes = recipe.lanes(self.workers()) if self.corpus.elastic else lanes
-                self._lane = self.make_lane(self.store, recipe, number, rounds, 0, lanes)
+                lanes = schedule.lanes(self.workers()) if self.corpus.elastic else lanes
+                self._lane = self.make_lane(self.store, schedule, number, rounds, 0, lanes)
                 results = self.corpus.train_round(self._lane)
                 slices.flush()
                 peak = max(peak, slices.progress().peak_sessions)
@@ -75,7 +77,7 @@ class Training:
             "loss_curve": losses,
             "rounds": rounds,
             "resumed_at_round": resumed_at,
-            "tokens_in_flight": recipe.in_flight,
+            "tokens_in_flight": schedule.in_flight,
             "workers": lanes,
             "peak_sessions": peak,
             **({"share_of_cold": round(cursor["tokens"] / profile.tokens, 4)} if self.warm_share else {}),

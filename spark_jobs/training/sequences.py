@@ -1,7 +1,6 @@
 """The user's own sequences as a corpus, for `psembed train`."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from pyspark import TaskContext
@@ -11,7 +10,8 @@ from pyspark.sql import functions as F
 from psembed.errors import InputError
 from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
 from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
-from psembed.learning.skipgram.recipe import piece_length
+from psembed.learning.skipgram.schedule import piece_length
+from psembed.runs.report import InputSummary, RowCounts
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
 from psembed.spark_jobs.graph.numbering import node_key, number_nodes
 
@@ -61,13 +61,14 @@ class Sequences:
         )
         self.nodes = number_nodes(per_node, typed, self.tokens // 10, {})
         dropped = {"too_short": totals.read - totals.used} if totals.used < totals.read else {}
-        self.facts: dict[str, Any] = {
-            "nodes": self.nodes.count,
-            "edges": totals.tokens - totals.used,  # steps from one id to the next
-            "node_types": self.nodes.by_type,
-            "nodes_left_out": self.nodes.left_out,
-            "rows": {"read": totals.read, "used": totals.used, "merged": 0, "dropped": dropped},
-        }
+        self.fingerprint = self.nodes.fingerprint
+        self.summary = InputSummary(
+            nodes=self.nodes.count,
+            edges=totals.tokens - totals.used,  # steps from one id to the next
+            node_types=self.nodes.by_type,
+            nodes_left_out=self.nodes.left_out,
+            rows=RowCounts(read=totals.read, used=totals.used, merged=0, dropped=dropped),
+        )
 
     def profile(self) -> Profile:
         bounds, nodes = bucket_bounds(self.nodes.type_sizes), self.nodes.table.select("index", "visits")

@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from psembed.learning.skipgram.loss import diverged
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.product import neighbour_means
@@ -20,28 +21,30 @@ from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, vec
 # U and V are little-endian float32 in one value each, which Parquet writes several times faster than a list.
 STATE_FIELDS = "u binary, v binary, history_u float, history_v float"
 STATE_COLUMNS = [field.split()[0] for field in STATE_FIELDS.split(",")]
-SMOOTHED_LENGTH = 3.0  # about that of trained vectors; a linear model's usual penalty is too strong for length 1
-SMOOTHED_V = 0.25  # V's weight beside U's; in full, it costs link prediction where edges join two kinds of node
 
 # From rows' values, their histories, and their neighbours' mean if there is a graph.
 Make = Callable[[np.ndarray, np.ndarray, np.ndarray | None], list[pa.Array]]
 
 
-def smoothed(own: np.ndarray, near: np.ndarray, smooth: float) -> np.ndarray:
+def smoothed(own: np.ndarray, near: np.ndarray, smooth: float, length: float) -> np.ndarray:
     """The direction of own + smooth * near. The sum's length would mostly tell how alike the neighbours are."""
     sums = own + smooth * near.astype(np.float64)
-    return (sums * (SMOOTHED_LENGTH / np.linalg.norm(sums, axis=-1, keepdims=True).clip(1e-300))).astype(np.float32)
+    return (sums * (length / np.linalg.norm(sums, axis=-1, keepdims=True).clip(1e-300))).astype(np.float32)
 
 
-def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None = None, smooth: float = 0) -> DataFrame:
+def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None, smooth: float, recipe: Recipe) -> DataFrame:
     """`id`, `type` if there is one, and `vector`: `smoothed` over `graph`, or plain U + V if `smooth` is 0."""
 
     def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
         u, v = values[:, 0], values[:, 1]
-        return [vector_column(u + v if near is None else smoothed(u + SMOOTHED_V * v, near, smooth))]
+        return [
+            vector_column(
+                u + v if near is None else smoothed(u + recipe.smoothed_v * v, near, smooth, recipe.smoothed_length)
+            )
+        ]
 
     keys = nodes.table.select(*nodes.key_columns, "index")
-    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, SMOOTHED_V).drop(
+    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, recipe.smoothed_v).drop(
         "index"
     )
 

@@ -14,7 +14,7 @@ import yaml
 
 import psembed
 from psembed.pipeline.cli import main
-from psembed.pipeline.settings.schema import Settings
+from psembed.pipeline.settings.algorithms import all_settings
 from tests.outputs import ROOT
 from tests.processes import eventually
 
@@ -42,7 +42,9 @@ def refresh_settings(arguments):
     name, *rest = arguments
     assert name == "refresh"
     given = main.commands[name].make_context(name, rest).params
-    return Settings(**{key: value for key in Settings.model_fields if (value := given.get(key)) is not None})
+    return all_settings()(
+        **{key: value for key in all_settings().model_fields if (value := given.get(key)) is not None}
+    )
 
 
 @pytest.mark.parametrize(

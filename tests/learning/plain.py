@@ -9,9 +9,11 @@ from psembed.learning.adjacency import Block
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
+from psembed.learning.struc2vec import RECIPE
 from psembed.learning.struc2vec.layers import Layers
-from psembed.learning.struc2vec.sequences import BINS, DegreeSequences
-from psembed.learning.walks.edges import PIECE_EDGES, EdgeSampler
+from psembed.learning.struc2vec.sequences import DegreeSequences
+from psembed.learning.walks.edges import PIECE_EDGES, EdgeWalker
 from psembed.psserver.client.graph import GraphClient, push_lists
 from psembed.psserver.wire.tier_pb2 import GraphSpec, StoreSpec
 from psembed.spark_jobs.training.corpus import GraphWalks
@@ -41,14 +43,14 @@ def edge_sampler(job, strengths, groups=3):
     push_lists(client, [[nodes % groups, nodes, np.maximum(strengths[nodes], 1e-300)]])
     client.seal()
     shares = np.bincount(nodes % groups, strengths[nodes]) / strengths.sum()
-    return EdgeSampler(2 * PIECE_EDGES, 1, 1, 0, store, tuple(shares))
+    return EdgeWalker(2 * PIECE_EDGES, 1, 1, 0, store, tuple(shares))
 
 
 def multilayer(job, matrix, count):
     """The degree sequences, and the stores of the multilayer graph and of the peers."""
     layers, stores = (
         Layers(matrix.shape[0], count),
-        [new_slices(job, matrix.shape[0], BINS, 1) for _ in range(0, count, 2)],
+        [new_slices(job, matrix.shape[0], RECIPE.bins, 1) for _ in range(0, count, 2)],
     )
     sequences = DegreeSequences(tuple(slices.store for slices in stores), count, int(matrix.sum(axis=1).max()))
     sequences.fill(sweep_over(job.tier, matrix))
@@ -66,16 +68,19 @@ def train(job, store, walker, walks, type_sizes, make_lane=Lane, dim=32, window=
     """One lane's training. Returns U and V."""
     sample = walker.walk(GraphClient(job.tier, store), 0, min(walks, 4000), enter_sinks=True)
     profile = Profile.from_sample(*sample, walks, type_sizes)
-    recipe = Recipe(
+    schedule = Schedule(
+        Recipe(),
         window,
         0.2,
         walker.seed,
         in_flight or 2 * sum(type_sizes),
         walker.length,
         profile.bounds,
-        profile.noise_shares(),
+        profile.noise_shares(0.75),
     )
-    slices, (hubs, history) = new_slices(job, sum(type_sizes), dim), profile.damping(recipe.in_flight)
+    slices, (hubs, history) = new_slices(job, sum(type_sizes), dim), profile.damping(schedule.in_flight)
     slices.write(hubs, None, history)
-    GraphWalks(None, store, walker, walks, type_sizes).train_lane(job.tier, make_lane(slices.store, recipe, 0, 1, 0, 1))
+    GraphWalks(None, store, walker, walks, type_sizes).train_lane(
+        job.tier, make_lane(slices.store, schedule, 0, 1, 0, 1)
+    )
     return slices.read(np.arange(slices.nodes))[0]

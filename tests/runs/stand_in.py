@@ -3,37 +3,39 @@
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from unittest.mock import patch
 
-from psembed.pipeline.refresh import previous_run
-from psembed.pipeline.settings.schema import Settings
-from psembed.runs import publish as publishing
-from psembed.runs.layout import FORMAT
+from psembed.pipeline.embedding import flow
+from psembed.pipeline.embedding.ingest import Request
+from psembed.pipeline.refresh.previous_run import data_time
+from psembed.pipeline.settings.algorithms import load_settings
+from psembed.runs import locks
+from psembed.runs.manifest import FORMAT, Manifest
+from psembed.runs.report import Report
 from psembed.runs.storage.places import LocalPlace
+from tests.stored_runs import MANIFEST
 
 
 def publish(out, run_id, day, outcome="passed", command="refresh", meanwhile=lambda: None, **settings):
-    def make(spark, run, settings, origin, base, train, began, terminal):
-        publishing.claims.clear(run)
+    def build(settings, request, run, previous, began):
+        locks.clear(run)
         for table in ("embeddings", "state"):
             (run.folder / table).make_folder()
             (run.folder / table / "part.parquet").create(run.id)
         meanwhile()
-        report = {"nodes": 1, "edges": 1, "gates": [{"name": "size", "outcome": outcome, "detail": "why"}]}
-        return report, {
-            "format": FORMAT,
-            "run_id": run.id,
-            **previous_run.data_time(settings, 1.7e9 + 86400 * day, began),
-            "space": base.manifest["space"] if base else run.id,
-            "previous": base.run.id if base else None,
-            "nodes": 1,
-            "dim": settings.dim,
-            **origin,
-            "config": settings.model_dump(mode="json"),
-        }
+        rows, gates = (
+            {"read": 1, "used": 1, "merged": 0, "dropped": {}},
+            [{"name": "size", "outcome": outcome, "detail": "why"}],
+        )
+        own = {"format": FORMAT, "run_id": run.id, "command": command, "refreshes": 0, "backfill": False}
+        own |= {"space": previous.manifest.space if previous else run.id, "previous": previous and previous.run.id}
+        manifest = Manifest(**MANIFEST | own | data_time(settings, 1.7e9 + 86400 * day, began).as_dict())
+        return Report(nodes=1, edges=1, rows=rows, stages={}, training={}, tier={}, gates=gates), manifest
 
-    with patch.object(publishing, "_make", make), patch.object(publishing, "locate", lambda _, path: LocalPlace(path)):
-        publishing.publish_run(None, out, Settings(run_id=run_id, **settings), {"command": command, "inputs": []}, None)
+    stand_ins = {"_build": build, "locate": lambda _, path: LocalPlace(path)}
+    with patch.multiple(flow, **stand_ins, open_context=lambda spark, settings, terminal: nullcontext(settings)):
+        flow.make_run(None, Request(command, []), out, load_settings({"run_id": run_id} | settings))
 
 
 def publish_and_die(step, out, *arguments, **settings):

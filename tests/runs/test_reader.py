@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from gensim.models import KeyedVectors
 
-from tests.stored_runs import store_run
+from tests.stored_runs import MANIFEST, store_run
 
 IDS = ["New York", "北京", "100%", "a%20b", "tab\there", "no\u00a0break", "line\nbreak", "007", "\x1b[2J"]
 
@@ -23,7 +23,7 @@ def publish(out, ids, matrix, types=None, metric="cosine", version=1):
     for name, part in (("a", pa.table(columns)[:2]), ("b", pa.table(columns)[2:])):
         pq.write_table(part, folder / f"embeddings/part-{name}.parquet")
     manifest = {"format": version, "nodes": len(ids), "dim": len(matrix[0]), "typed": bool(types), "metric": metric}
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "manifest.json").write_text(json.dumps(MANIFEST | manifest))
     (out / "LATEST").write_text("night\n")
     return out
 

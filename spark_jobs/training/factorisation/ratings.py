@@ -1,12 +1,12 @@
 """Edge rows to ratings: repeats merged, a stable share held out, and the items numbered."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import require
+from psembed.runs.report import InputSummary, RowCounts
 from psembed.spark_jobs.graph.numbering import MAX_TYPES, Nodes, key_hash, node_key, number_nodes
 from psembed.spark_jobs.sources.edges import EdgeTable
 
@@ -24,7 +24,7 @@ class Ratings:
     held_out: int
     mean: float  # and standard deviation, of the training ratings
     scale: float
-    facts: dict[str, Any]  # for the plan and the report
+    summary: InputSummary
 
     def by_user(self) -> DataFrame:
         """A row a user: `key`, `fingerprint`, and the standardised `ratings` as `Shard.deal` takes them."""
@@ -53,11 +53,15 @@ def build_ratings(table: EdgeTable, holdout: float) -> Ratings:
         raise
 
 
+def typed_rows(table: EdgeTable) -> DataFrame:
+    """The rows, with sources as users and destinations as items unless they have types of their own."""
+    types = {f"{end}_type": F.lit(kind) for end, kind in DEFAULT_TYPES.items()}
+    return table.rows if table.typed else table.rows.withColumns(types)
+
+
 def _pairs(table: EdgeTable, holdout: float) -> DataFrame:
     """A repeated rating replaces the earlier ones. Without times, repeats give their mean."""
-    rows = table.rows
-    if not table.typed:
-        rows = rows.withColumns({f"{end}_type": F.lit(kind) for end, kind in DEFAULT_TYPES.items()})
+    rows = typed_rows(table)
     merged = F.max(F.struct("time", "weight"))["weight"] if "time" in rows.columns else F.avg("weight")
     ends = node_key("src", "src_type").alias("user"), node_key("dst", "dst_type").alias("item")
     # By the ids alone, so that no seed, order of rows or later data moves a pair into or out of training.
@@ -107,12 +111,12 @@ def _describe(table: EdgeTable, pairs: DataFrame) -> Ratings:
         "needs them apart; pass two different types to --src-type and --dst-type",
     )
     used = whole.training + whole.held_out
-    facts = {
-        "nodes": whole.users + items.count,
-        "edges": used,
-        "node_types": {name: by_type[name].users for name in sorted(by_type)} | items.by_type,
-        "rows": {"read": table.rows_read, "used": used, "merged": table.rows_kept - used, "dropped": table.dropped},
-        "ratings": {
+    summary = InputSummary(
+        nodes=whole.users + items.count,
+        edges=used,
+        node_types={name: by_type[name].users for name in sorted(by_type)} | items.by_type,
+        rows=RowCounts(read=table.rows_read, used=used, merged=table.rows_kept - used, dropped=table.dropped),
+        ratings={
             "lowest": whole.lowest,
             "highest": whole.highest,
             "mean": whole.mean,
@@ -120,5 +124,5 @@ def _describe(table: EdgeTable, pairs: DataFrame) -> Ratings:
             "held_out": whole.held_out,
             "repeats": "latest" if "time" in table.rows.columns else "mean",
         },
-    }
-    return Ratings(pairs, items, whole.users, whole.training, whole.held_out, whole.mean, whole.scale, facts)
+    )
+    return Ratings(pairs, items, whole.users, whole.training, whole.held_out, whole.mean, whole.scale, summary)

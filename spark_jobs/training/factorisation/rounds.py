@@ -13,7 +13,7 @@ from typing import Any
 from pyspark import RDD, StorageLevel
 from pyspark.sql import DataFrame
 
-from psembed.learning.factorisation.recipe import Recipe
+from psembed.learning.factorisation.recipe import FactorisationPlan
 from psembed.learning.factorisation.shard import Shard
 from psembed.learning.skipgram.loss import diverged
 from psembed.psserver.client.tables import Table
@@ -42,14 +42,14 @@ class Round:
 
     link: TierLink
     store: str
-    recipe: Recipe
+    plan: FactorisationPlan
     lanes: int
     epochs: range
     first_clock: int
 
     def __call__(self, index: int, shards: Iterable[Shard]) -> list[Shard]:
         wave, lane = divmod(index, self.lanes)
-        clocks, held = len(self.epochs) * self.recipe.clocks, list(shards)
+        clocks, held = len(self.epochs) * self.plan.clocks, list(shards)
         # With no users, go straight to the end, so that no one waits.
         clock = self.first_clock + wave * clocks + (0 if held else clocks)
         with (
@@ -59,39 +59,45 @@ class Round:
         ):
             for shard in held:
                 for epoch in self.epochs:
-                    shard.train(worker, self.recipe, epoch)
+                    shard.train(worker, self.plan, epoch)
         return held
 
 
 class Factorisation:
     def __init__(
-        self, ratings: Ratings, recipe: Recipe, link: TierLink, store: str, lanes: int, checkpoints: Checkpoints
+        self,
+        ratings: Ratings,
+        plan: FactorisationPlan,
+        link: TierLink,
+        store: str,
+        lanes: int,
+        checkpoints: Checkpoints,
     ) -> None:
-        self._ratings, self._recipe, self._link, self._store = ratings, recipe, link, store
+        self._ratings, self._plan, self._link, self._store = ratings, plan, link, store
         self._lanes, self._checkpoints = lanes, checkpoints
-        self._count = count_shards(ratings, recipe.width, lanes)
-        self._epoch_clocks = self._count // lanes * recipe.clocks
+        self._count = count_shards(ratings, plan.width, lanes)
+        self._epoch_clocks = self._count // lanes * plan.clocks
         self._resumed_at = 0
         self._cached: list[RDD[Shard]] = []  # the last is the model's
 
     def run(self) -> dict[str, Any]:
         """Train from the last checkpoint, or from the start, and return the figures for the report."""
-        recipe, saved = self._recipe, self._checkpoints.load()
+        plan, saved = self._plan, self._checkpoints.load()
         if saved:
             self._resumed_at = saved.cursor["epoch"]
-            log.info("resuming from the checkpoint after epoch %d of %d", self._resumed_at, recipe.epochs)
+            log.info("resuming from the checkpoint after epoch %d of %d", self._resumed_at, plan.epochs)
             load_items(self._ratings, saved.rows, self._link, self._store)
         self._start_from(saved)
         step, rounds, unsaved = self._epochs_per_round(), 0, 0
-        for first in range(self._resumed_at, recipe.epochs, step):
-            epochs = range(first, min(first + step, recipe.epochs))
+        for first in range(self._resumed_at, plan.epochs, step):
+            epochs = range(first, min(first + step, plan.epochs))
             noise = self._train(epochs)
             rounds, unsaved = rounds + 1, unsaved + 1
-            if epochs.stop < recipe.epochs and self._checkpoints.due(early=unsaved == MAX_ROUNDS_UNSAVED):
+            if epochs.stop < plan.epochs and self._checkpoints.due(early=unsaved == MAX_ROUNDS_UNSAVED):
                 self._checkpoints.save(self.state(), {"epoch": epochs.stop, "noise": noise})
                 self._start_from(self._checkpoints.load())  # saving deleted the files that the lineage began with
                 unsaved = 0
-        shape = {"epochs": recipe.epochs, "rounds": rounds, "workers": self._lanes, "shards": self._count}
+        shape = {"epochs": plan.epochs, "rounds": rounds, "workers": self._lanes, "shards": self._count}
         return self._errors() | shape | {"resumed_at_epoch": self._resumed_at}
 
     def state(self) -> DataFrame:
@@ -108,7 +114,7 @@ class Factorisation:
     def _start_from(self, saved: Checkpoint | None) -> None:
         rows, noise = (saved.rows, saved.cursor["noise"]) if saved else (None, 1.0)
         self.release()
-        self._keep(make_shards(self._ratings, self._count, self._recipe, rows, noise))
+        self._keep(make_shards(self._ratings, self._count, self._plan, rows, noise))
 
     def _keep(self, shards: RDD[Shard]) -> RDD[Shard]:
         self._cached.append(shards.persist(StorageLevel.MEMORY_AND_DISK))
@@ -117,13 +123,13 @@ class Factorisation:
     def _epochs_per_round(self) -> int:
         if self._count > self._lanes:
             return 1
-        seconds = self._ratings.training / self._count * self._recipe.width / SLOW_VALUES_PER_SECOND
-        return max(1, int(min(self._recipe.epochs, self._checkpoints.every / max(seconds, 0.1))))
+        seconds = self._ratings.training / self._count * self._plan.width / SLOW_VALUES_PER_SECOND
+        return max(1, int(min(self._plan.epochs, self._checkpoints.every / max(seconds, 0.1))))
 
     def _train(self, epochs: range) -> float:
         """Returns the shards' mean noise."""
         first_clock = (epochs.start - self._resumed_at) * self._epoch_clocks
-        work = Round(self._link, self._store, self._recipe, self._lanes, epochs, first_clock)
+        work = Round(self._link, self._store, self._plan, self._lanes, epochs, first_clock)
         trained, noises = self._keep(self._cached[-1].mapPartitionsWithIndex(work)), list[float]()
         for first in range(0, self._count, self._lanes):
             wave = list(range(first, first + self._lanes))

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import BinaryType, StructType
 
-from psembed.learning.factorisation.recipe import FIRST_HISTORY, Recipe
+from psembed.learning.factorisation.recipe import RECIPE, FactorisationPlan
 from psembed.learning.factorisation.shard import Shard
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.tables import Table
@@ -23,7 +23,9 @@ _NAMES = ["id", "type", "fingerprint"]
 _COLUMNS = [*_NAMES, "factors", "history"]  # the last two are little-endian float32, a value for each column of a row
 
 
-def make_shards(ratings: Ratings, count: int, recipe: Recipe, saved: DataFrame | None, noise: float) -> RDD[Shard]:
+def make_shards(
+    ratings: Ratings, count: int, plan: FactorisationPlan, saved: DataFrame | None, noise: float
+) -> RDD[Shard]:
     """`count` partitions, each with one shard unless it has no user. A lost one is made again just as it was."""
     users = ratings.by_user().select("key.id", "key.type", "fingerprint", "ratings")
     if saved is not None:
@@ -33,7 +35,7 @@ def make_shards(ratings: Ratings, count: int, recipe: Recipe, saved: DataFrame |
         if held := list(batches):
             table = pa.Table.from_batches(held)
             lists = table["ratings"].combine_chunks()
-            shard = Shard.deal(table.select(_NAMES), lists.value_parent_indices().to_numpy(), lists.flatten(), recipe)
+            shard = Shard.deal(table.select(_NAMES), lists.value_parent_indices().to_numpy(), lists.flatten(), plan)
             if "factors" in table.column_names:
                 shard.users[:], shard.history[:] = binary_matrix(table["factors"]), binary_matrix(table["history"])
             shard.noise = noise
@@ -50,7 +52,7 @@ def load_items(ratings: Ratings, saved: DataFrame, link: TierLink, store: str) -
             for batch in batches:
                 keys = batch["index"].to_numpy()
                 table.write(keys, binary_matrix(batch["factors"]))
-                table.write(keys, np.maximum(binary_matrix(batch["history"]) - FIRST_HISTORY, 0), state=True)
+                table.write(keys, np.maximum(binary_matrix(batch["history"]) - RECIPE.first_history, 0), state=True)
 
     items = ratings.items.table.select(*ratings.items.key_columns, "index")
     run_on_partitions(saved.join(items, ["id", "type"]).sortWithinPartitions("index"), load)
@@ -79,7 +81,7 @@ def model_state(ratings: Ratings, shards: RDD[Shard], link: TierLink, store: str
                     keys = batch[block]["index"].to_numpy()
                     columns = (
                         binary_column(table.read(keys)),
-                        binary_column(table.read(keys, state=True) + FIRST_HISTORY),
+                        binary_column(table.read(keys, state=True) + RECIPE.first_history),
                     )
                     yield pa.RecordBatch.from_arrays([*batch[block].select(_NAMES).columns, *columns], _COLUMNS)
 

@@ -10,7 +10,8 @@ from psembed.errors import DivergedError
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.loss import UNTRAINED, LossWatch, mean_losses
 from psembed.learning.skipgram.profile import Profile
-from psembed.learning.skipgram.recipe import Recipe, cut_into_pieces
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule, cut_into_pieces
 from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.spark_jobs.training.corpus import GraphWalks
@@ -24,13 +25,15 @@ class Trainer:
         self.corpus = GraphWalks(None, store, walker, int(walks * self.nodes), [self.nodes])
         sample = walker.walk(GraphClient(job.tier, store), 0, min(self.corpus.total, 4000), enter_sinks=True)
         profile = Profile.from_sample(*sample, self.corpus.total, [self.nodes])
-        self.recipe = replace(Recipe.derive(profile, window, rate, 0, workers), in_flight=max(2 * self.nodes, length))
-        self.lanes, self.slices = self.recipe.lanes(workers), new_slices(job, self.nodes, dim, slices)
-        hubs, history = profile.damping(self.recipe.in_flight)
+        self.schedule = replace(
+            Schedule.derive(Recipe(), profile, window, rate, 0, workers), in_flight=max(2 * self.nodes, length)
+        )
+        self.lanes, self.slices = self.schedule.lanes(workers), new_slices(job, self.nodes, dim, slices)
+        hubs, history = profile.damping(self.schedule.in_flight)
         self.slices.write(hubs, None, history)
 
     def lane(self, number=0):
-        return self.corpus.train_lane(self.tier, Lane(self.slices.store, self.recipe, 0, 1, number, self.lanes))
+        return self.corpus.train_lane(self.tier, Lane(self.slices.store, self.schedule, 0, 1, number, self.lanes))
 
     def run(self):
         with ThreadPoolExecutor(self.lanes) as pool:
@@ -124,13 +127,13 @@ def test_long_walks_are_cut_into_even_pieces():
 
 
 def test_the_budget_is_shared_by_the_workers_and_a_batch_fits_a_message():
-    def recipe(tokens, workers):
+    def schedule(tokens, workers):
         profile = Profile(tokens, 80, np.array([0, 1]), np.ones(1), np.zeros(0), np.zeros(0))
-        return Recipe.derive(profile, 10, 0.2, 0, workers)
+        return Schedule.derive(Recipe(), profile, 10, 0.2, 0, workers)
 
-    assert [recipe(8e6, workers).batch_tokens(workers) for workers in (1, 16)] == [8000, 500]
-    assert recipe(8e4, 16).lanes(16) == 1
-    assert recipe(8e11, 1000).batch_tokens(1000) * 52 <= 2 << 20
+    assert [schedule(8e6, workers).batch_tokens(workers) for workers in (1, 16)] == [8000, 500]
+    assert schedule(8e4, 16).lanes(16) == 1
+    assert schedule(8e11, 1000).batch_tokens(1000) * 52 <= 2 << 20
 
 
 def test_the_loss_of_billions_of_pairs_is_still_their_mean():

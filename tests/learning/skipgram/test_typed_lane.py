@@ -7,6 +7,7 @@ import numpy as np
 from psembed.learning.skipgram.lane import Lane, Pieces
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
 from psembed.learning.skipgram.typed_lane import TypedLane
 from psembed.learning.walks.constrained import TypedWalker
 from tests.graphs import agreement, both_ways, load_graph
@@ -17,7 +18,7 @@ def test_a_tokens_negatives_weigh_what_its_contexts_of_their_type_do():
     sizes, walk, pieces, window = (21, 3, 40), np.array([0, 30, 22, 31, 1, 32, 5]), 8000, 3
     kinds = np.repeat(range(3), sizes)
     profile = Profile.from_sample(np.arange(64), np.array([64]), 1000, list(sizes))
-    lane = TypedLane("", Recipe.derive(profile, window, 0.2, 0, 1), 0, 1, 0, 1, sizes)
+    lane = TypedLane("", Schedule.derive(Recipe(), profile, window, 0.2, 0, 1), 0, 1, 0, 1, sizes)
     batch = Pieces(0, np.tile(walk, pieces), np.full(pieces, len(walk)))
     negatives = (lane.noise(batch)[1][:, :, None] + np.arange(8)).reshape(pieces, -1)
     weights = lane.weights(batch).reshape(pieces, len(walk), -1)

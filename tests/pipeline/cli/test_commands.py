@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from psembed.pipeline.settings.schema import Settings
+from psembed.pipeline.settings.algorithms import load_settings
 from psembed.runs.layout import Run
 from psembed.runs.locks import claimed
 from psembed.runs.storage.places import LocalPlace
@@ -32,7 +32,7 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert pq.read_table(folder / "embeddings").schema.field("vector").type.value_type == pa.float32()
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["metric"], manifest["vectors"]) == (2, "cosine", {"vector": "node"})
-    assert Settings(**manifest["config"]).q == 0.5
+    assert load_settings(manifest["config"]).q == 0.5
     assert (figures["nodes"], figures["edges"]) == (800, len(communities(800, outside=0.15)))
     assert list(figures["stages"]) == ["ingest", "push", "train", "export", "check"]
     assert all(stage["seconds"] > 0 for stage in figures["stages"].values())

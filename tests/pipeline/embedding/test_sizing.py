@@ -1,15 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 
 from psembed.errors import InputError
-from psembed.pipeline.algorithms.skipgram import skipgram_needs
+from psembed.pipeline.algorithms.skipgram import SkipGram
 from psembed.pipeline.cli.progress import Reading, describe
-from psembed.pipeline.embedding.sizing import Capacity, require_fit, server_bytes
+from psembed.pipeline.embedding.sizing import Capacity, check_fit, server_bytes
 from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.specs import MAX_NODES
 
 
 def needs(nodes, servers, **settings):
-    return skipgram_needs(Settings(servers=servers, **settings), nodes, nodes * 800, 80, servers, 8)
+    sampler = SimpleNamespace(nodes=SimpleNamespace(count=nodes), tokens=nodes * 800, longest=80)
+    return SkipGram(Settings(servers=servers, **settings)).requirements(sampler, servers, 8)
 
 
 @pytest.mark.parametrize(("servers", "replicas"), [(1, 1), (2, 1), (4, 2)])
@@ -17,9 +20,9 @@ def test_twenty_million_nodes_are_sized_before_loading(servers, replicas):
     matrices = 20_000_000 * 128 * 2 * 4 * replicas / servers
     wanted = needs(20_000_000, servers, replicas=replicas)
     assert matrices < server_bytes(wanted, servers) < 1.1 * matrices
-    require_fit(wanted, Capacity(servers, int(1.1 * matrices)), replicas)
+    check_fit(wanted, Capacity(servers, int(1.1 * matrices)), replicas, print)
     with pytest.raises(InputError, match="does not fit"):
-        require_fit(wanted, Capacity(servers, int(matrices)), replicas)
+        check_fit(wanted, Capacity(servers, int(matrices)), replicas, print)
 
 
 def test_too_many_nodes_are_refused():

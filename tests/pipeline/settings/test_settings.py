@@ -2,7 +2,7 @@ import pytest
 
 from psembed.errors import InputError
 from psembed.pipeline.refresh.previous_run import inherit
-from psembed.pipeline.settings.schema import load_settings
+from psembed.pipeline.settings.algorithms import load_settings
 
 
 def test_defaults():

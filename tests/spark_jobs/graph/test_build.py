@@ -55,7 +55,7 @@ def arcs_of(graph):
 
 def test_sinks_end_walks_and_a_source_is_a_node(graph_of, walks_of):
     graph = graph_of("47800587,1; 1,2", directed=True)
-    assert [graph.facts[name] for name in ("nodes", "edges", "sinks")] == [3, 2, 1]
+    assert [graph.summary.as_dict()[name] for name in ("nodes", "edges", "sinks")] == [3, 2, 1]
     walks = sorted(row.walk for row in walks_of(graph, Walker(5, 1, 1, 0)))
     assert walks == [["1", "2"], ["2"], ["47800587", "1", "2"]]
 
@@ -63,8 +63,13 @@ def test_sinks_end_walks_and_a_source_is_a_node(graph_of, walks_of):
 def test_loops_and_zero_weights_are_dropped_and_counted_with_the_nodes_that_they_leave_alone(graph_of):
     graph = graph_of("a,a,1; a,b,0; a,c,0; b,c,1; z,z,2; b,b,0")
     assert arcs_of(graph) == {("b", "c"): 1, ("c", "b"): 1}
-    assert graph.facts["rows"] == {"read": 6, "used": 1, "merged": 0, "dropped": {"self_loop": 3, "zero_weight": 2}}
-    assert (graph.nodes.count, graph.facts["nodes_left_out"]) == (2, 2)
+    assert graph.summary.as_dict()["rows"] == {
+        "read": 6,
+        "used": 1,
+        "merged": 0,
+        "dropped": {"self_loop": 3, "zero_weight": 2},
+    }
+    assert (graph.nodes.count, graph.summary.as_dict()["nodes_left_out"]) == (2, 2)
 
 
 def test_an_input_with_no_edge_left_is_refused(graph_of):
@@ -88,7 +93,7 @@ def test_random_rows_give_the_graph_that_the_rules_say(spark, graph_of, seed, di
             weights[arc].append(weight)
     merge = {"sum": sum, "max": max, "mean": np.mean}[repeats]
     assert arcs_of(graph) == pytest.approx({arc: merge(values) for arc, values in weights.items()})
-    account = graph.facts["rows"]
+    account = graph.summary.as_dict()["rows"]
     assert account["used"] == len(weights) // (1 if directed else 2)
     assert account["used"] + account["merged"] + sum(account["dropped"].values()) == account["read"] == 200
     nodes = graph.nodes.table.orderBy("index").collect()
@@ -129,7 +134,7 @@ def test_walks_follow_the_weights_that_were_read(graph_of, walks_of):
 
 def test_types_number_apart_and_travel_with_the_walks(graph_of, walks_of):
     graph = graph_of("42,42; 42,7", src_type="user", dst_type="item")
-    assert graph.facts["node_types"] == {"item": 2, "user": 1}
+    assert graph.summary.as_dict()["node_types"] == {"item": 2, "user": 1}
     assert graph.nodes.table.where("index = 2").first().key == ("user", "42")
     for row in walks_of(graph, Walker(4, 1, 1, 0)):
         assert row.types in (["user", "item"] * 2, ["item", "user"] * 2)
@@ -152,5 +157,5 @@ def test_a_nodes_fingerprint_changes_with_its_edges_alone(graph_of):
     ],
 )
 def test_published_counts_are_accounted_for(data, graph_of, name, settings, expected):
-    facts = graph_of([str(data / name / "edges.tsv.gz")], **settings).facts
+    facts = graph_of([str(data / name / "edges.tsv.gz")], **settings).summary.as_dict()
     assert (facts["rows"]["read"], facts["edges"], facts["nodes"], facts["nodes_left_out"]) == expected

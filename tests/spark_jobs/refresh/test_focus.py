@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from psembed.learning.skipgram.recipe import Recipe
 from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.spark_jobs.refresh.focus import Focus
@@ -16,7 +17,7 @@ ARCS = both_ways(communities(200))
 
 def fed(tier, focus, nodes, need, position=0):
     """The runs of pieces that two rounds of one lane would train on."""
-    lanes = [SimpleNamespace(round=k, rounds=2, number=0, lanes=1, recipe=SimpleNamespace(window=5)) for k in (0, 1)]
+    lanes = [SimpleNamespace(round=k, rounds=2, number=0, lanes=1, schedule=SimpleNamespace(window=5)) for k in (0, 1)]
     for lane in lanes:
         lane.train = lambda tier, feed, end: list(feed(position))
     return [run for lane in lanes for run in focus.train_lane(tier, lane, np.array(nodes), np.array(need))]
@@ -35,7 +36,7 @@ def test_a_triple_is_its_centre_between_two_neighbours_and_a_sink_between_two_so
 @pytest.mark.parametrize("need", [[0, 0, 0], [1, 0, 3], [40, 0, 120]])
 def test_triples_follow_need_and_the_stated_share_is_what_is_trained(job, need):
     cold = GraphWalks(None, load_graph(job, ARCS), Walker(20, 1, 1, 0), 2000, [200])
-    focus = Focus(cold, 40_000, sum(need) / 200)
+    focus = Focus(cold, 40_000, sum(need) / 200, Recipe())
     runs = fed(job.tier, focus, [9, 0, 4], need)
     assert sum(len(run.tokens) for run in runs) == pytest.approx(focus.share * 40_000, abs=6)
     centres = np.concatenate([run.tokens[np.cumsum(run.lengths)[run.lengths == 3] - 2] for run in runs])

@@ -9,10 +9,10 @@ import pytest
 
 from psembed import DivergedError, InputError
 from psembed.learning.factorisation import recipe
-from psembed.pipeline.embedding import flow
-from psembed.pipeline.settings.schema import load_settings
+from psembed.pipeline.embedding.flow import make_run
+from psembed.pipeline.embedding.ingest import Request
+from psembed.pipeline.settings.algorithms import load_settings
 from psembed.psserver.launcher import LocalTier
-from psembed.runs.publish import publish_run
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.factorisation import rounds
@@ -37,23 +37,19 @@ def run(spark, standing, rated, tmp_path):
     """Publish a run, and return its report."""
 
     def publish(**given):
-        settings = load_settings(
-            {"algorithm": "mf", "dim": 8, "epochs": 8, "ps": standing.address, "run_id": "r"} | given
+        usual = {"algorithm": "mf", "dim": 8, "epochs": 8, "ps": standing.address, "run_id": "r"}
+        published = make_run(
+            spark, Request("run", spark.createDataFrame(rated)), tmp_path, load_settings(usual | given)
         )
-        edges, trained = spark.createDataFrame(rated), []
-
-        def train(context, *rest):
-            trained.append(flow.embed_edges(context, edges, *rest))
-            return trained[0]
-
-        published = publish_run(spark, tmp_path, settings, {"command": "run"}, train)
-        return published, trained[0].report
+        return published, published.report().as_dict()
 
     return publish
 
 
 def prepare(spark, rows, schema="src string, dst string, weight double", holdout=0.0, **given):
-    table = read_edges(spark, spark.createDataFrame(rows, schema), load_settings({"algorithm": "mf"} | given))
+    table = read_edges(
+        spark, spark.createDataFrame(rows, schema), load_settings({"algorithm": "mf"} | given), ends_differ=True
+    )
     try:
         return build_ratings(table, holdout)
     finally:
@@ -153,8 +149,8 @@ def test_zeros_and_equal_ids_are_data_and_a_repeat_keeps_the_latest_or_the_mean(
     for time, merged in (("time", 2), ("none", 3.5)):
         ratings = prepare(spark, rows, "src string, dst string, weight double, time long", time=time)
         assert {row.item.id: row.rating for row in ratings.pairs.collect()} == {"a": 0, "b": merged}
-        assert ratings.facts["rows"] == {"read": 3, "used": 2, "merged": 1, "dropped": {}}
-        assert ratings.facts["nodes"] == 3
+        assert ratings.summary.as_dict()["rows"] == {"read": 3, "used": 2, "merged": 1, "dropped": {}}
+        assert ratings.summary.as_dict()["nodes"] == 3
         ratings.release()
 
 

@@ -1,0 +1,90 @@
+"""Most algorithms pair a sampler, which makes sequences of nodes, with an objective, which trains on them."""
+
+from typing import Generic, Protocol, TypeVar
+
+from pydantic import BaseModel, Field
+
+from psembed.learning.walks.walker import Walker
+from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob
+from psembed.pipeline.embedding.context import Context
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings.schema import Settings
+from psembed.runs.report import InputSummary
+from psembed.spark_jobs.graph.build import Graph
+from psembed.spark_jobs.graph.numbering import Nodes
+from psembed.spark_jobs.graph.push import graph_spec, push_graph
+from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
+
+
+class WalkSettings(BaseModel):
+    walks_per_node: int = Field(10, ge=1, le=100_000, description="Walks that start from each node.")
+    walk_length: int = Field(80, ge=2, le=10_000, description="Nodes in a walk, the start included.")
+
+
+class Sampler(Protocol):
+    nodes: Nodes
+    summary: InputSummary
+    fingerprint: int
+    tokens: int  # that it will make, at most
+    longest: int  # the tokens of its longest sequence
+
+    def requirements(self, servers: int) -> Requirements: ...
+
+    def load(self, job: TrainingJob) -> Corpus:
+        """Put what it samples from on the tier."""
+
+    def release(self) -> None: ...
+
+
+class Objective(Protocol):
+    @property
+    def recipe(self) -> object: ...
+
+    def requirements(self, sampler: Sampler, servers: int, workers: int) -> Requirements: ...
+
+    def train(self, job: TrainingJob, nodes: Nodes, corpus: Corpus) -> Model: ...
+
+
+S = TypeVar("S", bound=Sampler)
+
+
+class SampledAlgorithm(Algorithm, Generic[S]):
+    def __init__(self, sampler: S, objective: Objective) -> None:
+        self.sampler, self.objective = sampler, objective
+        self.summary, self.fingerprint, self.recipe = sampler.summary, sampler.fingerprint, objective.recipe
+
+    def requirements(self, servers: int, workers: int) -> Requirements:
+        return self.sampler.requirements(servers) | self.objective.requirements(self.sampler, servers, workers)
+
+    def train(self, job: TrainingJob) -> Model:
+        return self.objective.train(job, self.sampler.nodes, self.sampler.load(job))
+
+    def release(self) -> None:
+        self.sampler.release()
+
+
+class WalkSampler:
+    """Pushes a graph to the tier, and makes `walks` walks on it."""
+
+    def __init__(self, graph: Graph, walker: Walker, walks: int, settings: Settings) -> None:
+        self.graph, self.walker, self.walks, self.settings = graph, walker, walks, settings
+        self.nodes, self.summary, self.fingerprint = graph.nodes, graph.summary, graph.nodes.fingerprint
+        self.tokens, self.longest = walks * walker.length, walker.length
+
+    def requirements(self, servers: int) -> Requirements:
+        graph, replicas = self.graph, self.settings.replicas
+        pushed = (graph.nodes.count * 21 + graph.entries * (12 if graph.weighted else 4)) * replicas
+        traffic = {"push": pushed, "walk": (self.tokens - self.walks) * self.walker.bytes_per_step}
+        return Requirements({"graph": graph_spec(graph, servers, replicas)}, traffic)
+
+    def load(self, job: TrainingJob) -> GraphWalks:
+        store = job.create_store("graph")
+        self.push(job.context, store)
+        return GraphWalks(job.context.link, store, self.walker, self.walks, self.nodes.type_sizes)
+
+    def push(self, context: Context, store: str) -> None:
+        with context.stage("push"):
+            push_graph(self.graph, context.link, store)
+
+    def release(self) -> None:
+        self.graph.release()

@@ -1,0 +1,17 @@
+"""Rotating a model that was trained from nothing onto the previous run's space."""
+
+from dataclasses import replace
+
+from psembed.pipeline.algorithms.base import Model
+from psembed.spark_jobs.refresh.inspection import Inspection, inspect
+from psembed.spark_jobs.refresh.rotation import best_rotation, rotated
+
+
+def align(model: Model, before: Inspection, dim: int) -> Model:
+    """`before` is a sample of the previous run. The model stays as it is if the two have no sampled node in common."""
+    own, target = inspect(model.embeddings, list(model.vectors), before.share).shared_with(before)
+    if not len(own):
+        return model
+    rotation = best_rotation(own.reshape(-1, dim), target.reshape(-1, dim), model.cuts)
+    state = rotated(model.state, [name for name in model.rotated_columns if name in model.state.columns], rotation)
+    return replace(model, embeddings=rotated(model.embeddings, model.vectors, rotation), state=state, start="aligned")

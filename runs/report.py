@@ -1,0 +1,105 @@
+"""`report.json`: what a run read, how it trained, and what its gates found. docs/runs.md describes each key."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from psembed.runs.manifest import Record
+
+Start = Literal["cold", "warm", "aligned"]
+
+
+class RowCounts(Record):
+    read: int
+    used: int
+    merged: int
+    dropped: dict[str, int]  # by reason
+
+
+class NamedNode(Record):
+    id: str | int
+    type: str | None = None
+
+
+class Hub(NamedNode):
+    neighbours: int
+
+
+class InputSummary(Record):
+    """The input as an algorithm has prepared it."""
+
+    nodes: int
+    edges: int
+    rows: RowCounts
+    node_types: dict[str, int] = Field(default_factory=dict)
+    nodes_left_out: int = 0
+    directed: bool | None = None  # None where the input is sequences or ratings
+    weighted: bool = False
+    sinks: int = 0
+    hubs: list[Hub] = Field(default_factory=list)
+    degrees: list[dict[str, int]] = Field(default_factory=list)
+    ratings: dict[str, Any] | None = None
+
+
+class TrainingFigures(Record):
+    """Each algorithm adds figures of its own. These are the ones that other code reads."""
+
+    length: float | None = None  # the median, before smoothing
+    held_out_rmse: float | None = None
+    changed: int | None = None
+    share_of_cold: float | None = None
+
+
+class SampledNode(NamedNode):
+    nearest: list[NamedNode] = Field(default_factory=list)
+
+
+class Sample(Record):
+    size: int
+    map: list[NamedNode]
+    neighbours: list[SampledNode]
+
+
+class Gate(Record):
+    name: str
+    outcome: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+class RefreshFigures(Record):
+    start: Start
+    previous: str | None
+    memory: int  # refreshes for which the vectors will still score too well on held-out edges that they once trained on
+    new: int = 0
+    departed: int = 0
+    retained: int = 0
+
+
+class HistoryPoint(Record):
+    """One run's figures in the chart of those that a refresh follows."""
+
+    run_id: str
+    data_time: float
+    nodes: int
+    edges: int
+    norm: float | None = None
+    auc: float | None = None
+    cosine: float | None = None
+
+
+class Report(InputSummary):
+    stages: dict[str, dict[str, Any]]
+    training: TrainingFigures
+    tier: dict[str, int]
+    held_out_edges: int = 0
+    sample: Sample | None = None
+    gates: list[Gate] = Field(default_factory=list)
+    forced: bool = False
+    refresh: RefreshFigures | None = None
+    nights: list[HistoryPoint] = Field(default_factory=list)
+    seconds: float = 0
+
+    @property
+    def failed_gates(self) -> dict[str, str]:
+        """The detail of each, by name."""
+        return {gate.name: gate.detail for gate in self.gates if gate.outcome == "failed"}
