@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pandas as pd
+import pytest
 
 from tests.outputs import ROOT
 
@@ -17,6 +18,7 @@ def commands(page):
     return [shlex.split(command) for command in re.findall(r"(?:[^'\n]|'[^']*')+", script)]
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_events_to_scored_recommendations(psembed, offline, tmp_path):
     page, printed = (ROOT / "docs/tutorial.md").read_text(), {}
     for program, *words in commands(page.replace("out/shop", str(tmp_path))):

@@ -6,6 +6,7 @@ from tests.graphs import agreement, communities
 from tests.outputs import vectors
 
 
+@pytest.mark.slow
 def test_a_dataframe_of_edges_gives_vectors_that_outlive_the_servers(spark):
     offset = 2**63 - 1000
     edges = spark.createDataFrame((communities(800, outside=0.15) + offset).tolist(), "src long, dst long")
@@ -17,6 +18,7 @@ def test_a_dataframe_of_edges_gives_vectors_that_outlive_the_servers(spark):
     assert spark.conf.getAll == before
 
 
+@pytest.mark.slow
 def test_with_out_the_result_is_the_published_run(spark, standing, tmp_path):
     edges = spark.createDataFrame([(1, 2), (2, 3)], "a int, b int")
     result = psembed.embed(edges, tmp_path / "out[0]", src="a", dst="b", dim=4, ps=standing.address)

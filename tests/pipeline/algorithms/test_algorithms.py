@@ -15,7 +15,9 @@ EDGES = communities(400, degree=16, outside=0.15)
 WALKS = "--walk-length", 20, "--window", 5
 
 
-@pytest.fixture(params=["run", pytest.param("refresh", marks=pytest.mark.exhaustive)])
+@pytest.fixture(
+    params=[pytest.param("run", marks=pytest.mark.exhaustive), pytest.param("refresh", marks=pytest.mark.slow)]
+)
 def embed(request, psembed, tmp_path):
     """A refresh follows a night without every twentieth row, and names no algorithm. Gives the folder."""
 

@@ -65,6 +65,7 @@ def test_the_users_own_folders_are_never_cleared(psembed, edges, tmp_path, folde
     assert (tmp_path / folder / "exp1/weights").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_walk_and_train_apart_learn_what_run_does(psembed, edges, tmp_path):
     psembed("walk", edges, "--out", tmp_path / "walks", "--walk-length", 20)
     walks = pq.read_table(tmp_path / "walks")
@@ -75,6 +76,7 @@ def test_walk_and_train_apart_learn_what_run_does(psembed, edges, tmp_path):
     assert [report(tmp_path / "out")["training"][name] for name in ("tokens", "rounds")] == [160_000, 2]
 
 
+@pytest.mark.slow
 def test_train_takes_ragged_sequences_and_leaves_out_ids_that_it_cannot_train(psembed, tmp_path):
     big = 2**63 - 1
     pq.write_table(pa.table({"walk": [[big, -1], [5], [1, 2, 3] * 400, [2]]}), tmp_path / "walks.parquet")
@@ -85,6 +87,7 @@ def test_train_takes_ragged_sequences_and_leaves_out_ids_that_it_cannot_train(ps
     assert figures["training"]["tokens"] == 1202
 
 
+@pytest.mark.slow
 def test_ids_come_out_as_they_went_in(psembed, offline, tmp_path):
     ids = ["007", "7", "nan", "NA", "null", "New York", "北京", "Doe, J.", "9007199254740993", "-1", "=1+1"]
     edges = write_edges(tmp_path / "edges.csv", [(f'"{a}"', f'"{b}"') for a, b in pairwise(ids)] + [("z", "z")])
@@ -96,6 +99,7 @@ def test_ids_come_out_as_they_went_in(psembed, offline, tmp_path):
     assert len(offline("similar", tmp_path / "out", "--top", 50, "--", "-1").stdout.splitlines()) == len(ids) - 1
 
 
+@pytest.mark.slow
 def test_one_edge_between_two_id_spaces_embeds(psembed, tmp_path):
     edges, largest = tmp_path / "edges.parquet", 2**64 - 1
     pq.write_table(pa.table({end: pa.array([largest], pa.uint64()) for end in ("src", "dst")}), edges)
@@ -117,6 +121,7 @@ def test_a_star_of_two_million_leaves_embeds(psembed, tmp_path):
     assert np.isfinite(values).all()
 
 
+@pytest.mark.slow
 def test_plan_says_what_it_understood_and_run_refuses_what_cannot_fit(offline, spark, tmp_path, monkeypatch):
     path = tmp_path / "edges.csv"
     path.write_text("Source,Target,Label,Weight\na,b,x,1\na,b,x,2\na,c,x,1\nc,c,x,1\n")

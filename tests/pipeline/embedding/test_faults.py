@@ -137,6 +137,7 @@ def edges(tmp_path):
     return write_edges(tmp_path / "edges.csv", communities(8000, outside=0.15))
 
 
+@pytest.mark.slow
 def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path):
     with Running(edges, tmp_path / "out", *TWO_COPIES, "--dim", 48, "--walks-per-node", 20) as job:
         job.until_pushing()
@@ -153,6 +154,7 @@ def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path)
     assert not re.search(r"WARN|INFO|log4j|Exception|Traceback|\x1b", job.said)
 
 
+@pytest.mark.slow
 def test_one_copy_resumes_from_its_checkpoint_after_a_stalled_server_and_a_killed_driver(edges, tmp_path):
     out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 2, "--walk-length", 60)
     with Running(edges, out, *flags) as job:

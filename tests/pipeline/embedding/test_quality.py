@@ -6,8 +6,6 @@ import pytest
 
 from tests.outputs import COMMAND, micro_f1, report
 
-pytestmark = pytest.mark.exhaustive
-
 
 def score(data, name, out, *flags):
     subprocess.run(
@@ -18,12 +16,21 @@ def score(data, name, out, *flags):
     return found
 
 
-@pytest.mark.parametrize(("name", "least"), [("blogcatalog", 0.42), ("ppi", 0.22), ("cora", 0.82), ("github", 0.857)])
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        pytest.param("cora", 0.82, marks=pytest.mark.slow),
+        pytest.param("blogcatalog", 0.42, marks=pytest.mark.exhaustive),
+        pytest.param("ppi", 0.22, marks=pytest.mark.exhaustive),
+        pytest.param("github", 0.857, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_default_settings_reach_the_stated_quality_and_traffic(data, tmp_path, name, least):
     assert score(data, name, tmp_path) >= least
     assert report(tmp_path)["stages"]["train"]["bytes"] <= 230 * report(tmp_path)["training"]["tokens"]
 
 
+@pytest.mark.exhaustive
 def test_more_servers_or_workers_keep_the_quality(data, tmp_path):
     usual = score(data, "blogcatalog", tmp_path)
     assert abs(score(data, "blogcatalog", tmp_path, "--servers=4") - usual) <= 0.01

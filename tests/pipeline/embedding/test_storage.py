@@ -18,6 +18,7 @@ def mounted(spark, tmp_path):
     return f"viewfs://{table}/team"
 
 
+@pytest.mark.slow
 def test_a_run_is_read_checkpointed_resumed_and_published_through_hadoop(
     psembed, offline, mounted, tmp_path, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_a_refresh_keeps_the_space_and_works_where_the_graph_changed(two_nights)
     assert all(by_id(two)[node] == by_id(one)[node] for node in map(str, DEPARTED))
 
 
+@pytest.mark.slow
 def test_a_bad_night_is_never_published_unless_forced(psembed, offline, out, tmp_path):
     edges, random = second_night(), np.random.default_rng(0)
     half = write_edges(tmp_path / "half.csv", random.permutation(edges)[::2])
@@ -116,6 +117,7 @@ def test_a_bad_night_is_never_published_unless_forced(psembed, offline, out, tmp
     assert offline("similar", out, 1).stdout.count("\n") == 10
 
 
+@pytest.mark.slow
 def test_a_cold_backfill_is_turned_onto_the_run_before_it_and_leaves_latest(psembed, out, tmp_path):
     edges = write_edges(tmp_path / "edges.csv", without(GRAPH, DEPARTED))
     command = (
@@ -153,6 +155,7 @@ def test_what_would_break_the_space_is_refused_before_training(psembed, out, tmp
     assert sorted(path.name for path in (out / "runs").iterdir()) == ["one", "two"]
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offline, tmp_path):
     out = Path(shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "out"))
     old, ids = out / "runs/old", tmp_path / "ids.txt"

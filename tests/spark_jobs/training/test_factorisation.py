@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import psembed
 from psembed import DivergedError, InputError
 from psembed.learning.factorisation import recipe
 from psembed.pipeline.embedding.flow import make_run
@@ -17,6 +18,7 @@ from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.factorisation import rounds
 from psembed.spark_jobs.training.factorisation.ratings import build_ratings
+from tests import outputs
 
 GOOD = 4.0
 
@@ -72,6 +74,7 @@ def test_published_vectors_predict_the_ratings_with_the_reported_error(run, rate
     assert len(pd.read_parquet(published.folder.path / "state")) == 320
 
 
+@pytest.mark.slow
 def test_it_survives_killed_workers_lost_shards_and_tasks_without_a_slot(run, monkeypatch, tmp_path):
     class Dying(rounds.Round):
         def __call__(self, index, shards):
@@ -96,6 +99,7 @@ def test_it_survives_killed_workers_lost_shards_and_tasks_without_a_slot(run, mo
     assert figures["held_out_rmse"] < GOOD
 
 
+@pytest.mark.slow
 def test_shards_in_waves_resume_from_a_checkpoint_when_the_only_copy_is_lost(run, monkeypatch):
     save, due = Checkpoints.save, iter([False, True, True])  # after epochs 1 to 3
 
@@ -115,6 +119,7 @@ def test_shards_in_waves_resume_from_a_checkpoint_when_the_only_copy_is_lost(run
     assert report["training"]["held_out_rmse"] < GOOD
 
 
+@pytest.mark.slow
 def test_a_second_copy_takes_over_and_the_same_run_id_resumes_after_the_driver_is_lost(run, monkeypatch):
     train, save = rounds.Factorisation._train, Checkpoints.save
 
@@ -139,6 +144,23 @@ def test_a_second_copy_takes_over_and_the_same_run_id_resumes_after_the_driver_i
     assert report["training"]["held_out_rmse"] < GOOD
 
 
+@pytest.mark.slow
+def test_a_refresh_keeps_the_space_and_gates_on_the_error(spark, standing, rated, tmp_path):
+    psembed.refresh(
+        spark.createDataFrame(rated[rated.index % 10 > 0]),
+        tmp_path,
+        algorithm="mf",
+        dim=8,
+        epochs=8,
+        ps=standing.address,
+    )
+    psembed.refresh(spark.createDataFrame(rated), tmp_path, ps=standing.address)
+    figures = outputs.report(tmp_path)
+    assert (figures["refresh"]["start"], figures["nights"][-1]["cosine"] > 0.85) == ("aligned", True)
+    assert {gate["name"]: gate["outcome"] for gate in figures["gates"]}["rmse"] == "passed"
+
+
+@pytest.mark.slow
 def test_too_high_a_rate_is_reported(run):
     with pytest.raises(DivergedError, match="lower --learning-rate"):
         run(learning_rate=1000, epochs=1)
