@@ -3,29 +3,29 @@ BIN := .venv/bin
 # Generated code refuses an older runtime than its generator's, so generate with the oldest that setup.cfg allows.
 GENERATOR := grpcio-tools==1.67.1
 PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc -Ipsembed/psserver/wire=protos protos/*.proto
+# Spark takes the Java that `make java` has linked into the environment.
+WITH_JAVA := env -u JAVA_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 
-.PHONY: setup java demo cluster-demo pack test lint protos clean
+.PHONY: setup java demo cluster-demo pack test test-slow lint protos clean
 
-setup: java .venv/installed
+setup: .venv/installed java
 
-java:
-	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \
-	  echo "Spark needs Java 17 or later. Install it with one of these, then run make again:"; \
-	  echo "  sudo apt-get install default-jre-headless   # Debian, Ubuntu"; \
-	  echo "  brew install openjdk@17                     # macOS"; exit 1; }
+java: .venv/installed
+	@deploy/prerequisites.sh java "$(CURDIR)/.venv"
 
 .venv/installed: setup.cfg
+	@deploy/prerequisites.sh venv $(PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-.venv/protoc/installed:
+.venv/protoc/installed: | .venv/installed
 	$(PYTHON) -m venv .venv/protoc
 	.venv/protoc/bin/pip install --quiet $(GENERATOR)
 	touch $@
 
 demo: setup
-	$(BIN)/python examples/demo.py out/demo
+	$(WITH_JAVA) $(BIN)/python examples/demo.py out/demo
 
 cluster-demo:
 	deploy/cluster-demo.sh out/cluster-demo
@@ -34,7 +34,10 @@ pack:
 	PYTHON=$(PYTHON) deploy/pack.sh dist/psembed-env.tar.gz
 
 test: setup
-	$(BIN)/pytest
+	$(WITH_JAVA) $(BIN)/pytest -m "not slow and not exhaustive"
+
+test-slow: setup
+	$(WITH_JAVA) $(BIN)/pytest -m "slow and not exhaustive"
 
 lint: .venv/installed .venv/protoc/installed
 	$(BIN)/ruff check .
@@ -49,4 +52,4 @@ protos: .venv/protoc/installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	find learning pipeline psserver spark_jobs -name __pycache__ -prune -exec rm -r {} +
+	find learning pipeline psserver runs spark_jobs -name __pycache__ -prune -exec rm -r {} +

@@ -66,6 +66,7 @@ def cluster():
     made.compose("--profile", "nightly", "down", "--volumes", "--remove-orphans", "--timeout", "0")
 
 
+@pytest.mark.slow
 def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(cluster, tmp_path):
     said = call(ROOT / "deploy/cluster-demo.sh", tmp_path, env=cluster.environment)
     assert int(re.search(r"(\d+) of 30 belong", said)[1]) >= 28

@@ -29,6 +29,13 @@ def submit(folder, *options, flags=(), **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
+def test_a_run_works_where_the_executors_are_processes_of_their_own(tmp_path):
+    done = submit(tmp_path, PYSPARK_PYTHON=sys.executable)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert communities_found(tmp_path / "out") > 0.9
+
+
 @pytest.mark.exhaustive
 def test_executors_without_psembed_are_refused_and_work_with_the_packed_environment(tmp_path):
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")

@@ -157,7 +157,7 @@ def test_what_would_break_the_space_is_refused_before_training(psembed, out, tmp
 
 @pytest.mark.slow
 def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offline, tmp_path):
-    out = Path(shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "out"))
+    out = Path(shutil.copytree(Path(__file__).parents[2] / "release/stored/run_1", tmp_path / "out"))
     old, ids = out / "runs/old", tmp_path / "ids.txt"
     assert offline("runs", out).stdout.splitlines()[1].split()[:2] == ["old", "live"]
     pairs = ["ab", "bc", "ca", "cd", "de", "ef", "fd", "fg"]
