@@ -17,7 +17,7 @@ Metric = Literal["cosine", "dot"]
 class Record(BaseModel):
     """Stored JSON, checked when it is read. A key that was never set is not written, and an unknown one is kept."""
 
-    model_config = ConfigDict(extra="allow", populate_by_name=True)
+    model_config = ConfigDict(extra="allow")
 
     @classmethod
     def load(cls, file: Place) -> Self:
@@ -34,7 +34,7 @@ class Record(BaseModel):
         return stored
 
     def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True, exclude_unset=True)
+        return self.model_dump(exclude_unset=True)
 
     def save(self, file: Place) -> None:
         file.replace(json.dumps(self.as_dict(), indent=2, ensure_ascii=False) + "\n")

@@ -31,3 +31,8 @@ class Recipe:
     negatives: int = field(default=NEGATIVES, init=False)
     steps_per_logit: int = field(default=STEPS_PER_LOGIT, init=False)
     first_history: float = field(default=FIRST_HISTORY, init=False)
+
+
+@dataclass(frozen=True)
+class TemporalRecipe(Recipe):
+    token_share: float = 0.5  # to make, of the tokens that the walks would have if none ended early

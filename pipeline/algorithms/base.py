@@ -53,7 +53,6 @@ class Model:
     training: TrainingFigures
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
     start: Start = "cold"  # a refresh rotates a cold model onto the previous run's space
-    rotated_columns: tuple[str, ...] = ("u", "v", "near")  # those of `state` that are rotated too, if present
     cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; each part is rotated on its own
 
 
@@ -63,7 +62,7 @@ class Algorithm(ABC):
     # The common settings, with the algorithm's own fields and checks. Each field becomes a flag and a config key.
     Settings: ClassVar[type[schema.Settings]]
     ignores: ClassVar[frozenset[str]] = frozenset()  # common settings that it has no use for, and that are refused
-    predicts_edges: ClassVar[bool] = True  # if its vectors are meant to, a refresh holds out edges and gates on them
+    predicts_edges: ClassVar[bool] = True  # its vectors should tell edges from non-edges, so a refresh tests that
     # A weight is a rating, so 0 is an edge; edges lead one way; and without types, their ends are a user and an item.
     reads_ratings: ClassVar[bool] = False
 

@@ -1,13 +1,13 @@
 """Walks that never go back in time (Nguyen et al., 2018), and that favour recent edges."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from psembed.errors import require
-from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.recipe import TemporalRecipe
 from psembed.learning.walks.constrained import TemporalWalker
 from psembed.pipeline.algorithms.base import TrainingJob
 from psembed.pipeline.algorithms.sampled import SampledAlgorithm, WalkSampler, WalkSettings
@@ -21,11 +21,6 @@ from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
 
 RECENCY = 2.0
-
-
-@dataclass(frozen=True)
-class TemporalRecipe(Recipe):
-    token_share: float = 0.5  # to make, of the tokens that the walks would have if none ended early
 
 
 class EventSampler(WalkSampler):

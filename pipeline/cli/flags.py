@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from psembed.errors import require
 from psembed.pipeline.cli import console
-from psembed.pipeline.settings.loading import load_into
+from psembed.pipeline.settings.loading import file_keys, load_into
 from psembed.pipeline.settings.schema import RefreshSettings, Settings, flag
 
 Command = Callable[..., None]
@@ -39,7 +39,7 @@ def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) 
         @functools.wraps(command)
         def checked(config: Path | None, **arguments: Any) -> None:
             given = {name: value for name in fields if (value := arguments.pop(name)) is not None}
-            if schema is Settings and (config or not fields.keys() <= schema.model_fields.keys()):
+            if schema is Settings and not {*fields, *file_keys(config)} <= schema.model_fields.keys() - {"algorithm"}:
                 from psembed.pipeline.settings.algorithms import load_settings  # imports Spark, as a server must not
 
                 command(settings=load_settings(given, config, RefreshSettings in groups), **arguments)

@@ -66,7 +66,7 @@ class Context:
                 self.ensure_servers(self.tier)
 
         made = 0
-        while made == losses:
+        while made == losses:  # every attempt so far has lost a partition
             made += 1
             yield attempt()
 

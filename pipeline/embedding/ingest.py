@@ -60,7 +60,7 @@ def ingest(
                 say(line)
             if previous:
                 require_same_typing(table, table.typed or kind.reads_ratings, previous)
-            table = kind.select_edges(table, settings)  # first, or an unused edge would pass for a node's last one
+            table = kind.select_edges(table, settings)  # first, so that holding out leaves each node a usable edge
             if request.refresh and settings.gate_holdout and kind.predicts_edges:
                 table, held = hold_out(table, settings.gate_holdout)
             algorithm, newest_edge = kind(table, settings), table.latest_time

@@ -42,7 +42,7 @@ class Capacity:
 
 
 def server_bytes(needs: Requirements, servers: int) -> int:
-    """The peak memory of the fullest server. Each rank of copies is dealt evenly, so it may get the odd one of each."""
+    """The peak memory of the fullest server. Replicas are spread evenly, so it holds its share, rounded up."""
     total = SERVER_BYTES + needs.working_bytes
     for spec in needs.stores.values():
         copies = min(spec.partitions, min(spec.replicas, servers) * -(-spec.partitions // servers))

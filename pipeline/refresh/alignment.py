@@ -6,6 +6,8 @@ from psembed.pipeline.algorithms.base import Model
 from psembed.spark_jobs.refresh.inspection import Inspection, inspect
 from psembed.spark_jobs.refresh.rotation import best_rotation, rotated
 
+ROTATED_COLUMNS = "u", "v", "near"  # of a state, where it has them
+
 
 def align(model: Model, before: Inspection, dim: int) -> Model:
     """`before` is a sample of the previous run. The model stays as it is if the two have no sampled node in common."""
@@ -13,5 +15,5 @@ def align(model: Model, before: Inspection, dim: int) -> Model:
     if not len(own):
         return model
     rotation = best_rotation(own.reshape(-1, dim), target.reshape(-1, dim), model.cuts)
-    state = rotated(model.state, [name for name in model.rotated_columns if name in model.state.columns], rotation)
+    state = rotated(model.state, [name for name in ROTATED_COLUMNS if name in model.state.columns], rotation)
     return replace(model, embeddings=rotated(model.embeddings, model.vectors, rotation), state=state, start="aligned")
