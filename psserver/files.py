@@ -1,15 +1,36 @@
-"""Small files that a reader must never find half written."""
+"""Writes a local file or folder so that a reader never finds it half written."""
 
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """An unused hidden name in the same folder. Whatever has that name after the block is removed."""
+    scratch = path.with_name(f".psembed-{uuid.uuid4().hex}")
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a draft. If the block succeeds, the draft is synced to disk and renamed to `path`."""
+    with scratch_beside(path) as draft:
+        yield draft
+        if draft.is_file():
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+
+
 def replace_text(path: Path, text: str) -> None:
-    """Put `text` at `path` in one step that survives a crash of the process or the machine."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,9 +1,11 @@
-"""Reading a published run's vectors without Spark, a block at a time, and finding those most like one."""
+"""Reads a run's tables without Spark. `spark_jobs.vectors.run_vectors` gives the same tables as DataFrames."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +13,44 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from psembed.errors import InputError, require
+from psembed.psserver.arrays import unit_rows
 from psembed.runs.layout import Run
-from psembed.runs.storage.places import LocalPlace
+from psembed.runs.storage.places import LocalPlace, Place
 
 log = logging.getLogger(__name__)
 
 BLOCK_FLOATS = 4_000_000
+ABSENT = "absent"  # the column of `state` that is above 0 for a node which has left the graph, and is only retained
+
+TableName = Literal["embeddings", "state"]
+
+
+class RunReader:
+    """Where a published run's tables are, and what their columns mean."""
+
+    def __init__(self, run: Run) -> None:
+        manifest = run.manifest()
+        self.run, self.manifest, self.name = run, manifest, f"run {run.id}"
+        self.typed, self.dim, self.metric = manifest.typed, manifest.dim, manifest.metric
+        self.keys = ["id", "type"] if self.typed else ["id"]
+        columns = {role: column for column, role in manifest.vectors.items()}
+        self.pair = columns.get("source", "vector"), columns.get("target", "vector")  # for an edge's two ends
+        self.directed = self.pair[0] != self.pair[1]
+
+    def table_folder(self, table: TableName) -> Place:
+        """The folder of a table's Parquet files. Every reader of those files asks for them here."""
+        return self.run.folder / table
+
+    def check_count(self, found: int) -> None:
+        """During an erasure, a run has more vectors than its manifest says. It never has fewer."""
+        promised = self.manifest.nodes
+        require(found >= promised, f"{self.run.folder} has {found:,} of its {promised:,} vectors")
+
+    def check_type(self, node_type: str | None, types: Collection[str | None]) -> None:
+        if node_type is not None:
+            require(self.typed, f"the nodes of {self.name} have no types")
+            listed = ", ".join(sorted(map(str, types)))
+            require(node_type in types, f"no node has the type {node_type!r}; the types are {listed}")
 
 
 class Neighbour(NamedTuple):
@@ -25,38 +59,27 @@ class Neighbour(NamedTuple):
     score: float
 
 
-class Vectors:
+class LocalVectors(RunReader):
+    """A run in a local folder, read a block at a time."""
+
     def __init__(self, out: str, run_id: str | None) -> None:
-        run = Run.published(LocalPlace.of(out), run_id)
-        manifest = run.manifest().as_dict()
-        assert manifest
-        self.run, self.typed, self.dim, self.metric = run, manifest["typed"], manifest["dim"], manifest["metric"]
-        self._folder = LocalPlace.of(run.folder.uri).path
-        self._files = sorted((self._folder / "embeddings").glob("*.parquet"))
-        try:
-            found = sum(pq.read_metadata(file).num_rows for file in self._files)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{run.folder} has a damaged file: {error}") from None
-        require(found >= manifest["nodes"], f"{run.folder} has {found:,} of its {manifest['nodes']:,} vectors")
+        super().__init__(Run.published(LocalPlace.of(out), run_id))
+        with self._files("embeddings") as files:
+            self.check_count(sum(pq.read_metadata(file).num_rows for file in files))
 
     def blocks(self, node_type: str | None = None) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
-        require(self.typed or node_type is None, f"the nodes of run {self.run.id} have no types")
-        types_seen, wanted_seen = set(), False
-        for file in self._files:
-            for batch in pq.ParquetFile(file).iter_batches(max(1, BLOCK_FLOATS // self.dim)):
-                if node_type is not None:
-                    types_seen.update(batch["type"].unique().to_pylist())
-                    batch = batch.filter(pc.equal(batch["type"], node_type))
-                if len(batch):
-                    wanted_seen = True
-                    types = batch["type"] if self.typed else pa.nulls(len(batch))
-                    yield (
-                        batch["id"].cast(pa.string()),
-                        types,
-                        batch["vector"].flatten().to_numpy().reshape(-1, self.dim),
-                    )
-        require(wanted_seen, f"no node has the type {node_type!r}; the types are {', '.join(sorted(types_seen))}")
+        seen = set()
+        with self._files("embeddings") as files:
+            for file in files:
+                for batch in pq.ParquetFile(file).iter_batches(max(1, BLOCK_FLOATS // self.dim)):
+                    types = batch["type"] if self.typed else pa.nulls(len(batch), pa.string())
+                    seen.update(types.unique().to_pylist())
+                    if node_type is not None:
+                        batch, types = (rows.filter(pc.equal(types, node_type)) for rows in (batch, types))
+                    matrix = batch["vector"].flatten().to_numpy().reshape(-1, self.dim)
+                    yield batch["id"].cast(pa.string()), types, matrix
+        self.check_type(node_type, seen)
 
     def find(self, node_id: str, node_type: str | None) -> tuple[str | None, np.ndarray]:
         """The type and vector of the one node with this id."""
@@ -64,36 +87,36 @@ class Vectors:
         for ids, types, matrix in self.blocks(node_type):
             for row in pc.indices_nonzero(pc.equal(ids, node_id)).to_pylist():
                 found[types[row].as_py()] = matrix[row].copy()
-        require(found, f"run {self.run.id} has no {node_type or 'node'} with the id {node_id!r}")
+        require(found, f"{self.name} has no {node_type or 'node'} with the id {node_id!r}")
         require(len(found) == 1, f"{node_id!r} is an id of the types {', '.join(sorted(map(str, found)))}; pass --type")
         return found.popitem()
 
     def similar(self, node_id: str, node_type: str | None, among: str | None, top: int) -> list[Neighbour]:
         """The graph's nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
         own_type, query = self.find(node_id, node_type)
-        barred = self._retained()
-        if (node_id, own_type) in barred:
-            log.warning("%r has left the graph, and run %s only retains its last vector", node_id, self.run.id)
-        barred.add((node_id, own_type))
+        excluded = self._retained()
+        if (node_id, own_type) in excluded:
+            log.warning("%r has left the graph, and %s only retains its last vector", node_id, self.name)
+        excluded.add((node_id, own_type))
         best: list[Neighbour] = []
         for ids, types, matrix in self.blocks(among or own_type):
-            scores = matrix @ query
-            if self.metric == "cosine":
-                scores /= np.maximum(np.linalg.norm(matrix, axis=1) * np.linalg.norm(query), 1e-30)
+            scores = unit_rows(matrix) @ unit_rows(query) if self.metric == "cosine" else matrix @ query
             rows = np.argsort(-scores, kind="stable")
             ranked = (Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows)
-            best += islice((node for node in ranked if node[:2] not in barred), min(top, len(rows)))
+            best += islice((node for node in ranked if node[:2] not in excluded), min(top, len(rows)))
             best = sorted(best, key=lambda node: -node.score)[:top]
         return best
 
     def _retained(self) -> set[tuple[str, str | None]]:
         """The id and type of each node that has left the graph."""
-        keys, found = ["id", "type"] if self.typed else ["id"], set[tuple[str, str | None]]()
-        for file in (self._folder / "state").glob("*.parquet"):
-            try:
-                if "absent" in pq.read_schema(file).names:
-                    rows = pq.read_table(file, columns=keys, filters=pc.field("absent") > 0)
-                    found.update((str(row["id"]), row.get("type")) for row in rows.to_pylist())
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"{self.run.folder} has a damaged file: {error}") from None
-        return found
+        with self._files("state") as files:
+            marked = (file for file in files if ABSENT in pq.read_schema(file).names)
+            tables = [pq.read_table(file, columns=self.keys, filters=pc.field(ABSENT) > 0) for file in marked]
+        return {(str(row["id"]), row.get("type")) for table in tables for row in table.to_pylist()}
+
+    @contextmanager
+    def _files(self, table: TableName) -> Iterator[list[Path]]:
+        try:
+            yield sorted(LocalPlace.of(self.table_folder(table).uri).path.glob("*.parquet"))
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{self.run.folder} has a damaged file: {error}") from None

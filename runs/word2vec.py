@@ -1,15 +1,13 @@
 """Export in word2vec's formats, in which a key ends at the first space."""
 
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
 from urllib.parse import quote
 
 from psembed.errors import InputError
-from psembed.runs.reader import Vectors
+from psembed.psserver.files import replacing
+from psembed.runs.reader import LocalVectors
 
 _UNSAFE = re.compile(r"[\s%\x00-\x1f]")
 
@@ -23,36 +21,23 @@ def key(node_id: str, node_type: str | None) -> str:
     return escape(node_id) if node_type is None else f"{escape(node_type).replace(':', '%3A')}:{escape(node_id)}"
 
 
-def export_word2vec(vectors: Vectors, path: Path, node_type: str | None, binary: bool) -> tuple[int, int]:
+def export_word2vec(vectors: LocalVectors, path: Path, node_type: str | None, binary: bool) -> tuple[int, int]:
     """Write one type of node, under bare ids, or all. Returns how many vectors, and how many keys were escaped.
 
     The vectors stream through, where gensim's writer would need them all in memory.
     """
     count, escaped = sum(len(ids) for ids, _, _ in vectors.blocks(node_type)), 0
     numbers = " ".join(["%.9g"] * vectors.dim)
-    with _writing(path) as file:
-        file.write(f"{count} {vectors.dim}\n".encode())
-        for ids, types, matrix in vectors.blocks(node_type):
-            for node_id, kind, row in zip(ids.to_pylist(), types.to_pylist(), matrix, strict=True):
-                name = key(node_id, None if node_type else kind)
-                escaped += "%" in name
-                values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
-                file.write(name.encode() + b" " + values + b"\n")
-    return count, escaped
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[BinaryIO]:
-    """A file appears whole or not at all; a pipe or a device is written as it is."""
-    special, target = path.exists() and not path.is_file(), path.resolve()
-    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}"
+    is_stream = path.exists() and not path.is_file()  # a pipe or a device, which cannot be replaced
     try:
-        with (path if special else draft).open("wb") as file:
-            yield file
-        if not special:
-            draft.replace(target)
+        with nullcontext(path) if is_stream else replacing(path.resolve()) as draft, draft.open("wb") as file:
+            file.write(f"{count} {vectors.dim}\n".encode())
+            for ids, types, matrix in vectors.blocks(node_type):
+                for node_id, kind, row in zip(ids.to_pylist(), types.to_pylist(), matrix, strict=True):
+                    name = key(node_id, None if node_type else kind)
+                    escaped += "%" in name
+                    values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
+                    file.write(name.encode() + b" " + values + b"\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    return count, escaped

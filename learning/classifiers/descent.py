@@ -1,4 +1,4 @@
-"""A network's weights as rows of a PS table, and one worker's steps against it. Needs no Spark."""
+"""A network's weights as rows of a PS table, and one worker's steps against it."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ RATE, FIRST_HISTORY = 0.05, 1e-3  # of the servers' Adagrad
 PENALTY = 20.0  # L2 on the summed loss, so that it matters less as the examples grow
 
 
-class Layout:
+class WeightRows:
     """The dense weights, flattened and cut into rows, and then the categories' rows. Keys deal them over servers."""
 
     def __init__(self, weights: Weights) -> None:
@@ -44,7 +44,7 @@ class Layout:
 def descend(
     worker: Worker,
     network: Network,
-    layout: Layout,
+    layout: WeightRows,
     examples: Iterable[tuple[Inputs, np.ndarray]],
     decay: float,
     rng: np.random.Generator,

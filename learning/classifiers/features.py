@@ -1,12 +1,13 @@
-"""From an example's raw values to a model's inputs. It is all that a saved model knows of the data. Needs no Spark."""
+"""From an example's raw values to a model's inputs. It is all that a saved model knows of the data."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from psembed.learning.classifiers import Cross
+from psembed.psserver.arrays import unit_rows
 
 
 class Number(BaseModel):
@@ -53,7 +54,7 @@ class Inputs(NamedTuple):
     codes: np.ndarray  # int32, a column for each category
 
 
-class Recipe(BaseModel):
+class RawFeatures(BaseModel):
     """How the raw features are made from a batch with the columns' keys, and `vector0`, `vector1`.
 
     A vector is null for an unknown node. `width` is that of a vector, and `ends` is 0 for a model without any.
@@ -85,7 +86,7 @@ class Recipe(BaseModel):
     def _graph_blocks(self, batch: pa.RecordBatch) -> dict[str, np.ndarray]:
         blocks: dict[str, np.ndarray] = {}
         vectors = [_matrix(batch[f"vector{end}"], self.width) for end in range(self.ends)]
-        units = [vector / np.maximum(np.linalg.norm(vector, axis=1, keepdims=True), 1e-30) for vector in vectors]
+        units = [unit_rows(vector) for vector in vectors]
         vectors = units if self.metric == "cosine" else vectors
         for name, vector in zip(("src", "dst") if self.ends == 2 else ("node",), vectors, strict=False):
             blocks |= {name: vector, f"{name} unknown": np.isnan(vector[:, :1])}
@@ -105,9 +106,9 @@ class Recipe(BaseModel):
 
 
 class Features(BaseModel):
-    """The features that a model takes: some of the recipe's blocks, and all its categories."""
+    """The features that a model takes: some of the raw blocks, and all the categories."""
 
-    recipe: Recipe
+    raw: RawFeatures = Field(alias="recipe")  # its key in a saved model
     blocks: list[Block]
 
     @property
@@ -116,7 +117,7 @@ class Features(BaseModel):
 
     @property
     def sizes(self) -> list[int]:
-        return [category.size for category in self.recipe.categories]
+        return [category.size for category in self.raw.categories]
 
     def names(self) -> list[str]:
         dense = [
@@ -124,16 +125,16 @@ class Features(BaseModel):
             for block in self.blocks
             for column in block.kept
         ]
-        return dense + [f"column {category.name}" for category in self.recipe.categories]
+        return dense + [f"column {category.name}" for category in self.raw.categories]
 
     def encode(self, batch: pa.RecordBatch) -> Inputs:
-        raw = self.recipe.blocks(batch)
+        made = self.raw.blocks(batch)
         parts = [
-            (raw[block.name][:, block.kept] - np.array(block.mean, np.float32)) * block.scale for block in self.blocks
+            (made[block.name][:, block.kept] - np.array(block.mean, np.float32)) * block.scale for block in self.blocks
         ]
         dense = np.concatenate([np.empty((len(batch), 0)), *parts], axis=1, dtype=np.float32)
         dense[np.isnan(dense)] = 0
-        return Inputs(dense, self.recipe.codes(batch))
+        return Inputs(dense, self.raw.codes(batch))
 
 
 def _matrix(column: pa.Array, width: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The three networks, as functions of arrays that NumPy can evaluate and Autograd can differentiate. Needs no Spark.
+"""The three networks, as functions of arrays that NumPy can evaluate and Autograd can differentiate.
 
 Each has dense weights by name, and `rows`: one for each value of each category, of which an example reads a few.
 A row is a first-order weight and then FACTORS more, as in a factorisation machine.

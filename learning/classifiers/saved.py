@@ -1,4 +1,4 @@
-"""A model as one JSON file. Loading it runs no code from it, and needs neither Spark nor the run that it names."""
+"""A model as JSON. Loading it runs no code from it, and needs neither Spark nor the run that it names."""
 
 import base64
 import json
@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from psembed.errors import InputError, require
 from psembed.learning.classifiers.features import Features
 from psembed.learning.classifiers.networks import Weights
-from psembed.runs.storage.places import Place
 
 FORMAT = 1
 
@@ -40,6 +39,18 @@ class End(BaseModel):
     type: str | None
 
 
+class Score(BaseModel):
+    auc: float
+    log_loss: float
+
+
+class FitReport(BaseModel):
+    examples: dict[str, dict[str, int]]  # by part, and then by label
+    unknown: dict[str, int]  # the rows without a vector, for each column of ids
+    features: list[str]
+    held_out: dict[str, Score]  # with the vectors and without; empty if nothing was held out
+
+
 class SavedModel(BaseModel):
     format: int = FORMAT
     psembed: str
@@ -49,28 +60,26 @@ class SavedModel(BaseModel):
     space: str
     ends: list[End]
     config: dict[str, Any]
-    report: dict[str, Any]
+    report: FitReport
     features: Features
     weights: dict[str, Array]
 
     def arrays(self) -> Weights:
         return {name: array.values() for name, array in self.weights.items()}
 
-    def save(self, file: Place) -> None:
-        require(not file.exists(), f"another process has made {file} meanwhile")
-        file.replace(self.model_dump_json(indent=1) + "\n")
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1, by_alias=True) + "\n"
 
     @classmethod
-    def load(cls, file: Place) -> Self:
-        require(file.exists(), f"{file}: there is no such model")
+    def from_json(cls, text: bytes, file: str) -> Self:
         try:
-            stored = json.loads(file.read())
+            stored = json.loads(text)
             require(
                 stored["format"] == FORMAT or "weights" not in stored,
                 f"{file} has format {stored['format']}, and this psembed reads {FORMAT}; upgrade psembed",
             )
             model = cls.model_validate(stored)
             model.arrays()
-        except (ValueError, KeyError, TypeError, IsADirectoryError):
+        except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} is damaged, or is not a model that `psembed fit` saved") from None
         return model

@@ -6,7 +6,9 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler, normalize
+from sklearn.preprocessing import StandardScaler
+
+from psembed.psserver.arrays import unit_rows
 
 ITERATIONS = 200
 OPERATORS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -47,12 +49,12 @@ def _f1(odds: np.ndarray, truth: np.ndarray) -> list[float]:
 
 
 def link_prediction(
-    sources: np.ndarray, targets: np.ndarray, degrees: np.ndarray, contest: tuple[np.ndarray, np.ndarray], metric: str
+    sources: np.ndarray, targets: np.ndarray, degrees: np.ndarray, compared: tuple[np.ndarray, np.ndarray], metric: str
 ) -> dict[str, float]:
     """The AUC of each way to tell edges from as many non-edges, both in random order."""
-    count, pairs = len(contest[0]), np.concatenate(contest)
+    count, pairs = len(compared[0]), np.concatenate(compared)
     left, right, truth = sources[pairs[:, 0]], targets[pairs[:, 1]], np.arange(2 * count) < count
-    own = (normalize(left) * normalize(right) if metric == "cosine" else left * right).sum(axis=1)
+    own = (unit_rows(left) * unit_rows(right) if metric == "cosine" else left * right).sum(axis=1)
     scores = {metric: roc_auc_score(truth, own)}
     half = np.tile(np.arange(count) % 2 == 0, 2)  # an edge and its non-edge are in the same half
     for name, operator in OPERATORS.items():

@@ -1,4 +1,4 @@
-"""The highest dot products among one shard of vectors, by FAISS: exact, or tuned to a recall. Needs no Spark."""
+"""The highest dot products among one shard of vectors, by FAISS: exact, or tuned to a recall."""
 
 import math
 from typing import NamedTuple
@@ -93,8 +93,8 @@ class Index:
 def _keep_allowed(found: Found, queries: np.ndarray, fetched: Found, excluded: csr_array) -> None:
     """Put the first of the `fetched` rows that are not excluded into `found`."""
     size, numbers = excluded.shape[1], np.arange(len(queries))
-    barred = np.repeat(numbers, np.diff(excluded.indptr)) * size + excluded.indices
-    allowed = (fetched.rows >= 0) & ~np.isin(numbers[:, None] * size + fetched.rows, barred)
+    unwanted = np.repeat(numbers, np.diff(excluded.indptr)) * size + excluded.indices
+    allowed = (fetched.rows >= 0) & ~np.isin(numbers[:, None] * size + fetched.rows, unwanted)
     rank = allowed.cumsum(axis=1) - 1
     query, place = np.nonzero(allowed & (rank < found.rows.shape[1]))
     for kept, given in zip(found, fetched, strict=True):

@@ -1,4 +1,4 @@
-"""One task of `recommend`: a shard of candidates, held whole, and the queries that stream past it. Needs no Spark."""
+"""One task of `recommend`: a shard of candidates, held whole, and the queries that stream past it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from psembed.learning.search.index import Index
+from psembed.psserver.arrays import unit_rows
 
 SAMPLE = 500  # queries that tune the index; as many others then measure its recall
 COLUMNS = ["src", "src_type", "rank", "dst", "dst_type", "score"]
@@ -47,9 +48,7 @@ class Search:
 
     def _vectors(self, rows: pa.Table) -> np.ndarray:
         vectors = np.concatenate([part.flatten() for part in rows["vector"].chunks]).reshape(len(rows), -1)
-        if self.cosine:
-            vectors /= np.maximum(np.sqrt(np.einsum("nk,nk->n", vectors, vectors)), 1e-30)[:, None]
-        return vectors
+        return unit_rows(vectors) if self.cosine else vectors
 
 
 def _divide(batches: Iterator[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], Iterator[pa.RecordBatch]]:
@@ -78,7 +77,7 @@ def _excluded(queries: pa.Table, keys: np.ndarray) -> csr_array:
     """For each query, the places among the sorted `keys` of itself and of those that it has seen."""
     seen = queries["seen"].combine_chunks()
     owners = np.concatenate([np.arange(len(queries)), seen.value_parent_indices()])
-    barred = np.concatenate([queries["key"].to_numpy(), seen.flatten().to_numpy()])
-    places = np.minimum(np.searchsorted(keys, barred), len(keys) - 1)
-    here = keys[places] == barred
+    unwanted = np.concatenate([queries["key"].to_numpy(), seen.flatten().to_numpy()])
+    places = np.minimum(np.searchsorted(keys, unwanted), len(keys) - 1)
+    here = keys[places] == unwanted
     return csr_array((here[here], (owners[here], places[here])), (len(queries), len(keys)))

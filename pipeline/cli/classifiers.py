@@ -16,16 +16,16 @@ from psembed.pipeline.settings.schema import JobSettings
 @with_settings(LearningSettings, ExampleSettings, JobSettings, schema=FitSettings)
 def fit(out: str, examples: tuple[str, ...], to: str | None, settings: FitSettings) -> None:
     """Fit a classifier to EXAMPLES and the vectors in OUT, and score it with and without them."""
-    from psembed.pipeline.cli.printing import open_vectors
     from psembed.pipeline.tasks.fitting import fit_and_save
     from psembed.spark_jobs.classifiers.catalogue import learner_for
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
     learner = learner_for(settings.model, fitting=True)
-    vectors = open_vectors(spark_for(settings.workers), out, settings.run_id)
-    if scores := fit_and_save(vectors, examples, settings, learner, to).report["held_out"]:
+    vectors = RunVectors(spark_for(settings.workers), out, settings.run_id)
+    if scores := fit_and_save(vectors, examples, settings, learner, to).report.held_out:
         click.echo(f"{'held out':16}{'AUC':>8}{'log loss':>10}")
         for name, score in scores.items():
-            click.echo(f"{name.replace('_', ' '):16}{score['auc']:8.4f}{score['log_loss']:10.4f}")
+            click.echo(f"{name.replace('_', ' '):16}{score.auc:8.4f}{score.log_loss:10.4f}")
 
 
 @command
@@ -36,11 +36,10 @@ def fit(out: str, examples: tuple[str, ...], to: str | None, settings: FitSettin
 @with_settings(ExampleSettings, schema=ExampleSettings)
 def predict(out: str, examples: tuple[str, ...], file: str, to: str | None, settings: ExampleSettings) -> None:
     """Add `probability` to each row of EXAMPLES, by a saved model and the vectors in OUT."""
-    from psembed.learning.classifiers.saved import SavedModel
-    from psembed.pipeline.cli.printing import Destination, open_vectors
-    from psembed.pipeline.tasks.predicting import predict_rows
-    from psembed.spark_jobs.engine.hadoop import locate
+    from psembed.pipeline.cli.printing import Destination
+    from psembed.pipeline.tasks.predicting import load_model, predict_rows
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
     spark = spark_for(settings.workers)
-    model, vectors = SavedModel.load(locate(spark, file)), open_vectors(spark, out, settings.run_id)
+    model, vectors = load_model(spark, file), RunVectors(spark, out, settings.run_id)
     predict_rows(model, vectors, examples, settings, Destination(spark, to))

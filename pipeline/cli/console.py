@@ -19,9 +19,10 @@ class _Lines(logging.Handler):
         print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a user's id cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+def printable(text: str, one_cell: bool = False) -> str:
+    """Spell out control characters, so that a user's id cannot drive the terminal. In a cell, tabs and newlines too."""
+    controls = r"[\x00-\x1f\x7f-\x9f]" if one_cell else r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    return re.sub(controls, lambda match: repr(match[0])[1:-1], text)
 
 
 def terminal() -> Console | None:

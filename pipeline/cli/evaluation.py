@@ -9,6 +9,7 @@ import click
 from psembed.errors import require
 from psembed.pipeline.cli.flags import command, require_edges, with_settings
 from psembed.pipeline.cli.spark import spark_for
+from psembed.pipeline.cli.vectors import run_id_option
 from psembed.pipeline.settings.schema import Settings
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.sources.settings import SourceSettings
@@ -17,6 +18,11 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _seed = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N", help="Seed of all randomness."
 )
+
+
+def given_input(settings: Settings) -> dict[str, Any]:
+    """The settings of the input that a flag or the config file gave."""
+    return settings.model_dump(include=set(SourceSettings.model_fields), exclude_unset=True)
 
 
 @command
@@ -30,7 +36,7 @@ _seed = click.option(
 )
 @click.option("--same-length", is_flag=True, help="Classify by vectors of one length, to compare different methods.")
 @click.option("--test-edges", multiple=True, metavar="PATH", help="Predict these edges. May be given several times.")
-@click.option("--run-id", help="Score this run instead of the latest.")
+@run_id_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @_seed
 @with_settings(SourceSettings)
@@ -56,17 +62,19 @@ def evaluate(
     require(labels or test_edges, "say what to score the run by: --labels, --test-edges or both")
     require(test_edges or not edges, "EDGES are the edges that the run trained on; name others with --test-edges")
     require(0 < train_share < 1, "--train-share must be between 0 and 1")
-    from psembed.pipeline.tasks.evaluation import Evaluation
-    from psembed.runs.layout import Run
+    from psembed.pipeline.tasks.evaluation import classify_nodes, predict_links
+    from psembed.pipeline.tasks.run_input import input_settings
+    from psembed.spark_jobs.evaluation.nodes import read_labelled
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
-    spark = spark_for(settings.workers)
-    run = Run.published(locate(spark, out), run_id)
-    evaluation = Evaluation(spark, run, settings, seed)
-    found: dict[str, Any] = {"run_id": run.id}
+    vectors = RunVectors(spark_for(settings.workers), out, run_id)
+    reading = input_settings(vectors, given_input(settings))
+    found: dict[str, Any] = {"run_id": vectors.run.id}
     if labels:
-        found["classification"] = evaluation.classify(labels, node_type, train_share, splits, same_length)
+        sample = read_labelled(vectors, labels, reading.encoding, node_type, seed)
+        found["classification"] = classify_nodes(sample, train_share, splits, same_length, seed)
     if test_edges:
-        found["links"] = evaluation.predict_links(edges, test_edges)
+        found["links"] = predict_links(vectors, edges, test_edges, reading, seed)
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
 
 

@@ -1,22 +1,15 @@
-"""Both ends of a command that scores a run in Spark: the run's vectors, and where the scores go."""
+"""Where the rows of `lookalike`, `recommend` and `predict` go."""
 
 import click
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.errors import require
 from psembed.pipeline.cli import console
-from psembed.runs.layout import Run
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.results import require_new, write_result
 from psembed.spark_jobs.engine.tasks import task_errors
-from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
 MAX_PRINTED = 1_000_000  # rows, which pass through the driver
-
-
-def open_vectors(spark: SparkSession, out: str, run_id: str | None) -> RunVectors:
-    run = Run.published(locate(spark, out), run_id)
-    return RunVectors(spark, run.id, run.folder, run.manifest().as_dict())
 
 
 class Destination:
@@ -43,4 +36,4 @@ class Destination:
 
 def _cell(value: object, shorten: bool) -> str:
     text = "" if value is None else f"{value:.7g}" if shorten and isinstance(value, float) else str(value)
-    return console.printable(text).replace("\t", r"\t").replace("\n", r"\n")
+    return console.printable(text, one_cell=True)

@@ -2,8 +2,11 @@
 
 import click
 
+from psembed.errors import require
+from psembed.pipeline.cli.evaluation import given_input
 from psembed.pipeline.cli.flags import command, with_settings
 from psembed.pipeline.cli.spark import spark_for
+from psembed.pipeline.cli.vectors import run_id_option
 from psembed.pipeline.settings.schema import Settings
 from psembed.spark_jobs.sources.settings import SourceSettings
 
@@ -12,7 +15,6 @@ MAX_TOP = 10_000  # for each node
 result_option = click.option(
     "--to", metavar="TABLE", help="New table to write: CSV if its name ends in .csv, else Parquet (default: print)."
 )
-_run_id = click.option("--run-id", help="Read this run instead of the latest.")
 _workers = click.option(
     "--workers", type=click.IntRange(1, 4096), metavar="N", help="Slots of local Spark (default: the cores)."
 )
@@ -26,7 +28,7 @@ _workers = click.option(
 @click.option("--among", metavar="TYPE", help="Type of the nodes to give (default: that of the seeds).")
 @click.option("--encoding", default="UTF-8", show_default=True, help="Encoding of the seeds' file.")
 @result_option
-@_run_id
+@run_id_option
 @_workers
 def lookalike(
     out: str,
@@ -40,11 +42,12 @@ def lookalike(
     workers: int | None,
 ) -> None:
     """Rank the nodes in OUT that are most like a seed set: id, type if any, and score."""
-    from psembed.pipeline.cli.printing import Destination, open_vectors
+    from psembed.pipeline.cli.printing import Destination
     from psembed.pipeline.tasks import searching
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
     spark = spark_for(workers)
-    destination, vectors = Destination(spark, to, header=False), open_vectors(spark, out, run_id)
+    destination, vectors = Destination(spark, to, header=False), RunVectors(spark, out, run_id)
     searching.lookalike(vectors, seeds, encoding, node_type, among, top, destination)
 
 
@@ -63,7 +66,7 @@ def lookalike(
     help="Share of the exact neighbours that a large search is tuned to find; 1 searches exactly.",
 )
 @result_option
-@_run_id
+@run_id_option
 @_workers
 @with_settings(SourceSettings)
 def recommend(
@@ -83,11 +86,15 @@ def recommend(
 
     The edges are read with the run's own input settings, unless a flag says otherwise.
     """
-    from psembed.pipeline.cli.printing import Destination, open_vectors
+    given = given_input(settings)
+    require(not (keep_edges and (edges or given)), "--keep-edges reads no edges, so it takes no --edges or input flag")
+    from psembed.pipeline.cli.printing import Destination
     from psembed.pipeline.tasks import searching
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
     spark = spark_for(workers)
-    destination, vectors = Destination(spark, to), open_vectors(spark, out, run_id)
-    reading = settings.model_dump(include=set(SourceSettings.model_fields), exclude_unset=True)
-    known = searching.known_edges(vectors, edges, reading, keep_edges)
+    destination, vectors = Destination(spark, to), RunVectors(spark, out, run_id)
+    top = min(top, vectors.count(among or node_type))
+    destination.expect(vectors.count(node_type) * top)
+    known = None if keep_edges else searching.known_edges(vectors, edges, given)
     searching.recommend(vectors, node_type, among or node_type, top, recall, known, destination)

@@ -10,7 +10,7 @@ from psembed.runs.storage.places import LocalPlace
 
 log = logging.getLogger(__name__)
 
-_run_id = click.option("--run-id", help="Read this run instead of the latest.")
+run_id_option = click.option("--run-id", help="Read this run instead of the latest.")
 
 
 @command
@@ -20,13 +20,13 @@ _run_id = click.option("--run-id", help="Read this run instead of the latest.")
 )
 @click.option("--to", required=True, metavar="FILE", help="File to write.")
 @click.option("--type", "node_type", help="Write only the nodes of this type, under their bare ids.")
-@_run_id
+@run_id_option
 def export(out: str, form: str, to: str, node_type: str | None, run_id: str | None) -> None:
     """Write the latest vectors in OUT in another format. Reads and writes local paths and file: URIs."""
-    from psembed.runs.reader import Vectors
+    from psembed.runs.reader import LocalVectors
     from psembed.runs.word2vec import export_word2vec
 
-    vectors = Vectors(out, run_id)
+    vectors = LocalVectors(out, run_id)
     count, escaped = export_word2vec(vectors, LocalPlace.of(to).path, node_type, binary=form == "word2vec-binary")
     note = f"; {escaped:,} keys have white space or % escaped as in a URL" if escaped else ""
     log.info("wrote %s vectors to %s%s", f"{count:,}", to, note)
@@ -38,14 +38,14 @@ def export(out: str, form: str, to: str, node_type: str | None, run_id: str | No
 @click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="How many nodes to show.")
 @click.option("--type", "node_type", help="Type of ID, where several types have that id.")
 @click.option("--among", metavar="TYPE", help="Type of the nodes to show (default: that of ID).")
-@_run_id
+@run_id_option
 def similar(out: str, node: str, top: int, node_type: str | None, among: str | None, run_id: str | None) -> None:
     """Show the nodes most like ID in the latest run in OUT: id, type if any, and score, between tabs.
 
     Reads local paths and file: URIs.
     """
-    from psembed.runs.reader import Vectors
+    from psembed.runs.reader import LocalVectors
 
-    for found in Vectors(out, run_id).similar(node, node_type, among, top):
-        names = (console.printable(name).replace("\t", r"\t").replace("\n", r"\n") for name in found[:2] if name)
+    for found in LocalVectors(out, run_id).similar(node, node_type, among, top):
+        names = (console.printable(name, one_cell=True) for name in found[:2] if name)
         click.echo("\t".join([*names, f"{found.score:.4f}"]))

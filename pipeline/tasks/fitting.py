@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from pyspark.sql import DataFrame
 
 from psembed.errors import DivergedError, require
-from psembed.learning.classifiers.features import Features, Recipe
+from psembed.learning.classifiers.features import Features, RawFeatures
 from psembed.learning.classifiers.networks import Weights
-from psembed.learning.classifiers.saved import Array, End, SavedModel
+from psembed.learning.classifiers.saved import Array, End, FitReport, SavedModel, Score
 from psembed.learning.classifiers.selection import choose_features
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.settings.classifiers import FitSettings, LearningSettings
@@ -24,8 +23,8 @@ from psembed.runs.layout import timestamp
 from psembed.runs.storage.places import LocalPlace
 from psembed.spark_jobs.classifiers import preparation
 from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
-from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Servers
-from psembed.spark_jobs.classifiers.preparation import Census, Part
+from psembed.spark_jobs.classifiers.learner import Learner, TierAccess, TrainingData
+from psembed.spark_jobs.classifiers.preparation import ExampleCounts, Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.results import require_new
@@ -44,7 +43,7 @@ def fit_and_save(
         if isinstance(place, LocalPlace):
             LocalPlace(place.path.parent).make_folder()
     with ExitStack() as stack:
-        train: Callable[[Lesson], Weights] = learner.fit
+        train: Callable[[TrainingData], Weights] = learner.fit
         if learner.uses_tier:  # the servers start while the examples are read
             train = partial(_on_tier, stack.enter_context(open_context(spark, settings.job())), settings, learner)
         tables = open_examples(spark, inputs, settings.source())
@@ -55,42 +54,43 @@ def fit_and_save(
         rows = preparation.with_parts(examples.rows, len(types), settings.holdout, settings.seed)
         rows = preparation.shuffled(preparation.with_vectors(rows, vectors, types), examples.count).persist()
         stack.callback(rows.unpersist)
-        census = Census.take(rows, columns)
-        _check(census, columns, vectors, settings.holdout)
-        full, plain = _features(rows, columns, census, vectors, settings)
-        lesson = Lesson(
+        counts = ExampleCounts.of(rows, columns)
+        _check(counts, columns, vectors, settings.holdout)
+        full, plain = _features(rows, columns, counts, vectors, settings)
+        data = TrainingData(
             rows=rows,
             features=full,
-            labels=census.labels(Part.TRAINING),
+            labels=counts.labels(Part.TRAINING),
             regularisation=settings.regularisation,
             epochs=settings.epochs,
             workers=min(settings.workers or slots(spark), slots(spark)),
             seed=settings.seed,
         )
         log.info("fitting %s on %s features", settings.model, f"{len(full.names()):,}")
-        weights, scores = train(lesson), {}
+        weights, scores = train(data), {}
         if settings.holdout:
-            scores["with_vectors"] = _score(lesson, learner, weights)
-            scores["without_vectors"] = _baseline(replace(lesson, features=plain), learner, train, census)
+            scores["with_vectors"] = _score(data, learner, weights)
+            scores["without_vectors"] = _baseline(replace(data, features=plain), learner, train, counts)
     model = SavedModel(
         psembed=release(),
         created=timestamp(time.time()),
         model=settings.model,
-        run_id=vectors.run_id,
-        space=vectors.manifest["space"],
+        run_id=vectors.run.id,
+        space=vectors.manifest.space,
         ends=[End(column=column, type=node_type) for column, node_type in zip(columns.ends, types, strict=True)],
         config=settings.model_dump(mode="json", include={*LearningSettings.model_fields, "seed"}),
-        report={
-            "examples": {part.name.lower(): census.labels(part)._asdict() for part in Part},
-            "unknown": dict(zip(columns.ends, census.unknown, strict=True)),
-            "features": full.names(),
-            "held_out": scores,
-        },
+        report=FitReport(
+            examples={part.name.lower(): counts.labels(part)._asdict() for part in Part},
+            unknown=dict(zip(columns.ends, counts.unknown, strict=True)),
+            features=full.names(),
+            held_out=scores,
+        ),
         features=full,
         weights={name: Array.of(array) for name, array in weights.items()},
     )
     if place:
-        model.save(place)
+        require(not place.exists(), f"another process has made {place} meanwhile")
+        place.replace(model.to_json())
         log.info("wrote %s", place)
     return model
 
@@ -105,29 +105,29 @@ def _types(vectors: RunVectors, rows: DataFrame, columns: Columns, settings: Fit
     ]
 
 
-def _check(census: Census, columns: Columns, vectors: RunVectors, holdout: float) -> None:
+def _check(counts: ExampleCounts, columns: Columns, vectors: RunVectors, holdout: float) -> None:
     """Refuse examples that nothing can be learnt from, and say what may mislead."""
-    for name, unknown in zip(columns.ends, census.unknown, strict=True):
+    for name, unknown in zip(columns.ends, counts.unknown, strict=True):
         advice = "name the nodes' columns with --node, or with --src and --dst"
-        require(unknown < census.count, f"{vectors.name} knows no id of column {name!r}; {advice}")
-    preparation.report_unknown(columns.ends, census.unknown, census.count)
-    training, held = census.labels(Part.TRAINING), census.labels(Part.HELD_OUT)
+        require(unknown < counts.total, f"{vectors.name} knows no id of column {name!r}; {advice}")
+    preparation.report_unknown(columns.ends, counts.unknown, counts.total)
+    training, held = counts.labels(Part.TRAINING), counts.labels(Part.HELD_OUT)
     require(
         all(training),
         f"the examples to train on have {training.positive:,} positive and {training.negative:,} negative labels; "
         "a model needs both, so check --label and --positive",
     )
-    require(any(census.labels(Part.VALIDATION)), f"{census.count:,} examples are too few to set any aside to validate")
+    require(any(counts.labels(Part.VALIDATION)), f"{counts.total:,} examples are too few to set any aside to validate")
     require(
         all(held) or not holdout,
         f"the held-out examples have {held.positive:,} positive and {held.negative:,} negative labels, which gives "
         f"no AUC; change --holdout, or pass {'--time none' if columns.time else '--holdout 0'}",
     )
-    if columns.time and sum(held) > 1.5 * holdout * census.count:
+    if columns.time and sum(held) > 1.5 * holdout * counts.total:
         message = "%.0f%% of the rows are held out and not trained on, since so many share one time in %r"
-        log.warning(message, 100 * sum(held) / census.count, columns.time)
-    manifest, earliest = vectors.manifest, math.inf if census.earliest is None else census.earliest
-    if manifest.get("data_time_from") == "edges" and manifest["data_time"] > earliest:
+        log.warning(message, 100 * sum(held) / counts.total, columns.time)
+    manifest, earliest = vectors.manifest, math.inf if counts.earliest is None else counts.earliest
+    if manifest.data_time_from == "edges" and manifest.data_time > earliest:
         log.warning(
             "%s has edges from after the first example, so its vectors may know the labels and the scores may be "
             "too good; fit on a run made with --until",
@@ -136,50 +136,52 @@ def _check(census: Census, columns: Columns, vectors: RunVectors, holdout: float
 
 
 def _features(
-    rows: DataFrame, columns: Columns, census: Census, vectors: RunVectors, settings: FitSettings
+    rows: DataFrame, columns: Columns, counts: ExampleCounts, vectors: RunVectors, settings: FitSettings
 ) -> tuple[Features, Features]:
     """With the vectors, and without."""
     known, ends = rows.where(f"part != {Part.HELD_OUT.value}"), len(columns.ends)
-    recipe = Recipe(
-        numbers=census.numbers,
+    raw = RawFeatures(
+        numbers=counts.numbers,
         categories=preparation.describe_categories(known, columns),
         ends=ends,
         width=preparation.joined_width(vectors, ends),
         metric=vectors.metric,
         crosses=settings.crosses,
     )
-    moments = preparation.sum_moments(known, recipe)
-    rare = [counts[:, 0].sum() for counts in moments.categories]
-    count = census.count - sum(census.labels(Part.HELD_OUT))
-    preparation.report_rare(recipe, rare, count, "if it holds numbers, write them without units")
-    full, plain = (choose_features(recipe, moments, settings.select, vectors=used) for used in (True, False))
+    moments = preparation.sum_moments(known, raw)
+    rare = [by_code[:, 0].sum() for by_code in moments.categories]
+    count = counts.total - sum(counts.labels(Part.HELD_OUT))
+    preparation.report_rare(raw, rare, count, "if it holds numbers, write them without units")
+    full, plain = (choose_features(raw, moments, settings.select, vectors=used) for used in (True, False))
     require(full.names(), "no feature varies among the examples to train on")
     if settings.select:
         log.info("selected: %s%s", ", ".join(full.names()[:40]), ", ..." * (len(full.names()) > 40))
     return full, plain
 
 
-def _on_tier(context: Context, settings: FitSettings, learner: Learner, lesson: Lesson) -> Weights:
+def _on_tier(context: Context, settings: FitSettings, learner: Learner, data: TrainingData) -> Weights:
     staleness = None if settings.staleness == "unbounded" else settings.staleness
     context.capacity()  # waits for the servers
     for attempt in context.attempts("fit"):
         with attempt as job:
-            servers = Servers(context.link, job, settings.replicas, staleness)
-            weights = learner.fit(replace(lesson, servers=servers, workers=context.workers()))
+            tier = TierAccess(context.link, job, settings.replicas, staleness)
+            weights = learner.fit(replace(data, tier=tier, workers=context.workers()))
     return weights
 
 
-def _score(lesson: Lesson, learner: Learner, weights: Weights) -> dict[str, Any]:
-    quality = evaluate(lesson.part(Part.HELD_OUT), lesson.features, partial(learner.scorer, lesson.features, weights))
+def _score(data: TrainingData, learner: Learner, weights: Weights) -> Score:
+    quality = evaluate(data.part(Part.HELD_OUT), data.features, partial(learner.scorer, data.features, weights))
     if not math.isfinite(quality.log_loss):
         raise DivergedError("the model's predictions are not finite; raise --regularisation")
-    return {"auc": quality.auc, "log_loss": quality.log_loss}
+    return Score(auc=quality.auc, log_loss=quality.log_loss)
 
 
-def _baseline(lesson: Lesson, learner: Learner, train: Callable[[Lesson], Weights], census: Census) -> dict[str, Any]:
+def _baseline(
+    data: TrainingData, learner: Learner, train: Callable[[TrainingData], Weights], counts: ExampleCounts
+) -> Score:
     """The same model on the user's columns alone. With none, every example gets the base rate."""
-    if lesson.features.names():
+    if data.features.names():
         log.info("fitting again without the vectors")
-        return _score(lesson, learner, train(lesson))
-    held, rate = census.labels(Part.HELD_OUT).rate, lesson.labels.rate
-    return {"auc": 0.5, "log_loss": -held * math.log(rate) - (1 - held) * math.log(1 - rate)}
+        return _score(data, learner, train(data))
+    held, rate = counts.labels(Part.HELD_OUT).rate, data.labels.rate
+    return Score(auc=0.5, log_loss=-held * math.log(rate) - (1 - held) * math.log(1 - rate))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
@@ -14,6 +15,7 @@ from psembed.spark_jobs.classifiers import preparation
 from psembed.spark_jobs.classifiers.catalogue import learner_for
 from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
 from psembed.spark_jobs.classifiers.scoring import probabilities
+from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.sources.accounting import measure
 from psembed.spark_jobs.sources.columns import column_list
 from psembed.spark_jobs.sources.table import Table
@@ -22,17 +24,26 @@ from psembed.spark_jobs.vectors.run_vectors import RunVectors
 log = logging.getLogger(__name__)
 
 
+def load_model(spark: SparkSession, path: str) -> SavedModel:
+    file = locate(spark, path)
+    require(file.exists(), f"{file}: there is no such model")
+    try:
+        return SavedModel.from_json(file.read(), str(file))
+    except OSError as error:
+        raise InputError(f"cannot read the model {file}: {error.strerror}") from None
+
+
 def predict_rows(
     model: SavedModel, vectors: RunVectors, inputs: Sequence[str], settings: ExampleSettings, to: Destination
 ) -> None:
     """The rows keep their order and their columns."""
     _require_related(model, vectors)
     load = partial(learner_for(model.model, fitting=False).scorer, model.features, model.arrays())
-    tables, recipe = open_examples(vectors.spark, inputs, settings.source()), model.features.recipe
+    tables, raw = open_examples(vectors.spark, inputs, settings.source()), model.features.raw
     columns = Columns(
         ends=_ends(model, tables[0], settings),
-        numbers={number.key: number.name for number in recipe.numbers},
-        categories={category.key: category.name for category in recipe.categories},
+        numbers={number.key: number.name for number in raw.numbers},
+        categories={category.key: category.name for category in raw.categories},
         carried={f"carried{i}": field.name for i, field in enumerate(tables[0].fields) if field.name or not i},
     )
     taken = "probability" in map(str.casefold, columns.carried.values())
@@ -47,7 +58,7 @@ def predict_rows(
             found = measure(scored, {flag: F.count_if(flag) for flag in flags} | rare)
             preparation.report_unknown(columns.ends, [found[flag] for flag in flags], examples.count)
             advice = "check that it is spelt as it was for fit"
-            preparation.report_rare(recipe, [found[key] for key in rare], examples.count, advice)
+            preparation.report_rare(raw, [found[key] for key in rare], examples.count, advice)
             names = [name or "_row" for name in columns.carried.values()]  # pandas and R give their index no name
             to.take(scored.orderBy("row").drop("row", "rare", *flags).toDF(*names, "probability"))
         finally:
@@ -55,14 +66,14 @@ def predict_rows(
 
 
 def _require_related(model: SavedModel, vectors: RunVectors) -> None:
-    recipe, advice = model.features.recipe, "fit again, or name a related run with --run-id"
+    raw, advice = model.features.raw, "fit again, or name a related run with --run-id"
     require(
-        model.space == vectors.manifest["space"],
+        model.space == vectors.manifest.space,
         f"the model was fitted on run {model.run_id}, and {vectors.name} is in an unrelated space, where its weights "
         f"mean nothing; {advice}",
     )
     require(
-        (recipe.metric, recipe.width) == (vectors.metric, preparation.joined_width(vectors, len(model.ends))),
+        (raw.metric, raw.width) == (vectors.metric, preparation.joined_width(vectors, len(model.ends))),
         f"the model was fitted on run {model.run_id}, and {vectors.name} has vectors of another kind; {advice}",
     )
 

@@ -10,12 +10,12 @@ from pyspark import TaskContext
 
 from psembed.errors import DivergedError
 from psembed.learning.classifiers import descent
-from psembed.learning.classifiers.descent import BATCH, Layout
+from psembed.learning.classifiers.descent import BATCH, WeightRows
 from psembed.learning.classifiers.features import Features
 from psembed.learning.classifiers.networks import FNN, ROW, Network, Weights
 from psembed.psserver.client.tables import Table
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
-from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Scorer, Servers
+from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TierAccess, TrainingData
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
@@ -38,7 +38,7 @@ class Round:
     link: TierLink
     store: str
     network: Network
-    layout: Layout
+    layout: WeightRows
     features: Features
     passes: int
     decay: float
@@ -69,32 +69,32 @@ class Deep(Learner):
             np, weights, inputs.dense, weights["rows"][network.rows_read(inputs.codes)]
         )
 
-    def fit(self, lesson: Lesson) -> Weights:
-        assert lesson.servers
-        network, job = self._kind.of(lesson.features), lesson.servers.job
-        weights = network.start(np.random.default_rng(lesson.seed), lesson.labels.logit)
+    def fit(self, data: TrainingData) -> Weights:
+        assert data.tier
+        network, job = self._kind.of(data.features), data.tier.job
+        weights = network.start(np.random.default_rng(data.seed), data.labels.logit)
         if self._kind is FNN:
-            machine = FactorisationMachine().fit(lesson)
+            machine = FactorisationMachine().fit(data)
             weights |= {name: machine[name] for name in ("input", "rows")}
-        most = min(lesson.workers, lesson.rows.rdd.getNumPartitions(), lesson.count // (BATCHES_A_WORKER * BATCH))
-        layout, lanes = Layout(weights), max(1, most)
-        store = job.create_store("weights", weights_spec(lesson.servers, len(layout.keys), lanes))
+        most = min(data.workers, data.rows.rdd.getNumPartitions(), data.count // (BATCHES_A_WORKER * BATCH))
+        layout, lanes = WeightRows(weights), max(1, most)
+        store = job.create_store("weights", weights_spec(data.tier, len(layout.keys), lanes))
         table = Table(job.tier, store)
         layout.write(table, weights)
-        passes = math.ceil(MIN_STEPS / math.ceil(lesson.count / BATCH))
-        decay = descent.PENALTY * lesson.regularisation / lesson.count
-        work = Round(lesson.servers.link, store, network, layout, lesson.features, passes, decay, lesson.seed)
-        return self._train(lesson, work, table, lanes)
+        passes = math.ceil(MIN_STEPS / math.ceil(data.count / BATCH))
+        decay = descent.PENALTY * data.regularisation / data.count
+        work = Round(data.tier.link, store, network, layout, data.features, passes, decay, data.seed)
+        return self._train(data, work, table, lanes)
 
-    def _train(self, lesson: Lesson, work: Round, table: Table, lanes: int) -> Weights:
+    def _train(self, data: TrainingData, work: Round, table: Table, lanes: int) -> Weights:
         """The weights after the round with the lowest loss on the validation part."""
-        dealt = lesson.part(Part.TRAINING).coalesce(lanes)
+        training = data.part(Part.TRAINING).coalesce(lanes)
         best, lowest, best_round = {}, math.inf, 0
-        for number in range(lesson.epochs):
-            run_on_partitions(dealt, partial(work, number))
+        for number in range(data.epochs):
+            run_on_partitions(training, partial(work, number))
             weights = work.layout.read(table)
-            scorer = partial(self.scorer, lesson.features, weights)
-            loss = evaluate(lesson.part(Part.VALIDATION), lesson.features, scorer).log_loss
+            scorer = partial(self.scorer, data.features, weights)
+            loss = evaluate(data.part(Part.VALIDATION), data.features, scorer).log_loss
             if not math.isfinite(loss):
                 raise DivergedError("the network's loss is not finite; lower --staleness, or raise --regularisation")
             log.info("epoch %d: validation log loss %.4f (workers: %d)", number + 1, loss, lanes)
@@ -105,7 +105,7 @@ class Deep(Learner):
         return best
 
 
-def weights_spec(servers: Servers, keys: int, workers: int) -> StoreSpec:
+def weights_spec(access: TierAccess, keys: int, workers: int) -> StoreSpec:
     table = TableSpec(
         keys=keys,
         width=ROW,
@@ -113,9 +113,9 @@ def weights_spec(servers: Servers, keys: int, workers: int) -> StoreSpec:
         parameters={"rate": descent.RATE, "epsilon": descent.FIRST_HISTORY},
         state_width=ROW,
         workers=workers,
-        staleness=servers.staleness,
+        staleness=access.staleness,
         patience_seconds=PATIENCE_SECONDS,
     )
     # Every step reads every partition, so a small table is better whole than spread.
-    partitions = min(len(servers.job.tier.status().map.servers), math.ceil(keys * workers / 20_000))
-    return StoreSpec(partitions=max(1, partitions), replicas=servers.replicas, table=table)
+    partitions = min(len(access.job.tier.status().map.servers), math.ceil(keys * workers / 20_000))
+    return StoreSpec(partitions=max(1, partitions), replicas=access.replicas, table=table)

@@ -1,4 +1,4 @@
-"""The one interface of the models: learn weights from a lesson, and turn inputs into logits by those weights."""
+"""The one interface of the models: learn weights from training data, and turn inputs into logits by those weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,13 +12,15 @@ from pyspark.sql import functions as F
 from psembed.learning.classifiers.features import Features, Inputs
 from psembed.learning.classifiers.networks import Weights
 from psembed.psserver.client.job import Job
-from psembed.spark_jobs.classifiers.preparation import Labels, Part
+from psembed.spark_jobs.classifiers.preparation import LabelCounts, Part
 from psembed.spark_jobs.engine.tasks import TierLink
 
 Scorer = Callable[[Inputs], np.ndarray]
 
 
-class Servers(NamedTuple):
+class TierAccess(NamedTuple):
+    """Where a network keeps its weights while it trains, and how."""
+
     link: TierLink
     job: Job
     replicas: int
@@ -26,17 +28,17 @@ class Servers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingData:
     """`rows` is cached in random order, with what `features` encodes, `label`, `part` and a random `draw`."""
 
     rows: DataFrame
     features: Features
-    labels: Labels  # of the training part
+    labels: LabelCounts  # of the training part
     regularisation: float
     epochs: int
     workers: int
     seed: int
-    servers: Servers | None = None
+    tier: TierAccess | None = None
 
     @property
     def count(self) -> int:
@@ -44,7 +46,7 @@ class Lesson:
 
     def part(self, *parts: Part) -> DataFrame:
         rows = self.rows.where(F.col("part").isin([part.value for part in parts]))
-        return rows.select("label", "part", "draw", *self.features.recipe.columns)
+        return rows.select("label", "part", "draw", *self.features.raw.columns)
 
 
 class Learner(ABC):
@@ -54,7 +56,7 @@ class Learner(ABC):
     uses_tier = False
 
     @abstractmethod
-    def fit(self, lesson: Lesson) -> Weights: ...
+    def fit(self, data: TrainingData) -> Weights: ...
 
     @abstractmethod
     def scorer(self, features: Features, weights: Weights) -> Scorer:

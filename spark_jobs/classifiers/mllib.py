@@ -17,7 +17,7 @@ from pyspark.sql.types import FloatType, StructType
 
 from psembed.learning.classifiers.features import Features, Inputs
 from psembed.learning.classifiers.networks import FACTORS, Weights, first_rows
-from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Scorer
+from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TrainingData
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
 from psembed.spark_jobs.engine.tasks import Batches
@@ -41,11 +41,11 @@ class _Machine(Learner):
 
 
 class Logistic(_Machine):
-    def fit(self, lesson: Lesson) -> Weights:
-        penalty = LR_PENALTY * lesson.regularisation / lesson.count
+    def fit(self, data: TrainingData) -> Weights:
+        penalty = LR_PENALTY * data.regularisation / data.count
         learner = LogisticRegression(regParam=penalty, standardization=False, maxIter=LR_STEPS, tol=1e-5)
-        model = learner.fit(_sparse_rows(lesson.part(Part.TRAINING, Part.VALIDATION), lesson.features))
-        return _weights(lesson.features, model.intercept, model.coefficients.toArray()[:, None])
+        model = learner.fit(_sparse_rows(data.part(Part.TRAINING, Part.VALIDATION), data.features))
+        return _weights(data.features, model.intercept, model.coefficients.toArray()[:, None])
 
 
 class FactorisationMachine(_Machine):
@@ -54,10 +54,10 @@ class FactorisationMachine(_Machine):
     Hence the common label is thinned, and the logits are then shifted and scaled to fit the validation part.
     """
 
-    def fit(self, lesson: Lesson) -> Weights:
-        kept = [min(count, FM_ODDS * min(lesson.labels)) for count in lesson.labels]
-        negatives, positives = (some / count for some, count in zip(kept, lesson.labels, strict=True))
-        thinned = lesson.part(Part.TRAINING).where(
+    def fit(self, data: TrainingData) -> Weights:
+        kept = [min(count, FM_ODDS * min(data.labels)) for count in data.labels]
+        negatives, positives = (some / count for some, count in zip(kept, data.labels, strict=True))
+        thinned = data.part(Part.TRAINING).where(
             F.col("draw") < F.when(F.col("label") > 0, positives).otherwise(negatives)
         )
         learner = FMClassifier(
@@ -65,17 +65,17 @@ class FactorisationMachine(_Machine):
             maxIter=FM_STEPS,
             miniBatchFraction=min(1.0, max(FM_BATCH / sum(kept), FM_PASSES / FM_STEPS)),
             stepSize=FM_RATE,
-            regParam=FM_DECAY * lesson.regularisation,
-            seed=lesson.seed,
+            regParam=FM_DECAY * data.regularisation,
+            seed=data.seed,
         )
-        model = learner.fit(_sparse_rows(thinned, lesson.features))
-        linear, factors, features = model.linear.toArray(), model.factors.toArray(), lesson.features
+        model = learner.fit(_sparse_rows(thinned, data.features))
+        linear, factors, features = model.linear.toArray(), model.factors.toArray(), data.features
 
         def weights(scale: float, shift: float) -> Weights:
             bias = scale * model.intercept + shift + math.log(negatives / positives)
             return _weights(features, bias, np.column_stack([scale * linear, math.sqrt(scale) * factors]))
 
-        quality = evaluate(lesson.part(Part.VALIDATION), features, partial(self.scorer, features, weights(1, 0)))
+        quality = evaluate(data.part(Part.VALIDATION), features, partial(self.scorer, features, weights(1, 0)))
         scale, shift = quality.calibration()
         return weights(scale, shift + (scale - 1) * math.log(negatives / positives))
 

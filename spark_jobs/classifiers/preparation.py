@@ -1,4 +1,4 @@
-"""From checked examples to the rows that models learn from: vectors joined, parts drawn, and the recipe of features."""
+"""From checked examples to the rows that models learn from: vectors joined, parts drawn, and features described."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from psembed.learning.classifiers.features import Category, Number, Recipe
+from psembed.learning.classifiers.features import Category, Number, RawFeatures
 from psembed.learning.classifiers.selection import Moments
 from psembed.spark_jobs.classifiers.examples import Columns
 from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions, slots
@@ -33,7 +33,7 @@ class Part(IntEnum):
     HELD_OUT = 2
 
 
-class Labels(NamedTuple):
+class LabelCounts(NamedTuple):
     negative: int
     positive: int
 
@@ -47,16 +47,16 @@ class Labels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Census:
-    """What one pass over the prepared rows finds."""
+class ExampleCounts:
+    """The counts of the prepared rows, and the scale of each numeric column. One pass finds them."""
 
-    counts: list[int]  # by part, and within that by label
+    by_part: list[int]  # by part, and within that by label
     unknown: list[int]  # the rows without a vector, for each end
     earliest: float | None
     numbers: list[Number]
 
     @classmethod
-    def take(cls, rows: DataFrame, columns: Columns) -> Self:
+    def of(cls, rows: DataFrame, columns: Columns) -> Self:
         """A number's centre is its median. Its spread is that between the quartiles, or failing that its deviation."""
         counts = (f"count_if(part = {part.value} and label = {label})" for part in Part for label in (0, 1))
         unknown = (f"count_if(vector{end} is null)" for end in range(len(columns.ends)))
@@ -73,11 +73,11 @@ class Census:
         return cls(found["counts"], found["unknown"], found.get("times", [None])[0], numbers)
 
     @property
-    def count(self) -> int:
-        return sum(self.counts)
+    def total(self) -> int:
+        return sum(self.by_part)
 
-    def labels(self, part: Part) -> Labels:
-        return Labels(*self.counts[2 * part : 2 * part + 2])
+    def labels(self, part: Part) -> LabelCounts:
+        return LabelCounts(*self.by_part[2 * part : 2 * part + 2])
 
 
 def with_vectors(rows: DataFrame, vectors: RunVectors, types: Sequence[str | None]) -> DataFrame:
@@ -96,7 +96,7 @@ def with_vectors(rows: DataFrame, vectors: RunVectors, types: Sequence[str | Non
 
 def joined_width(vectors: RunVectors, ends: int) -> int:
     """Of each vector that `with_vectors` adds."""
-    return vectors.width * (2 if vectors.directed and ends == 1 else 1)
+    return vectors.dim * (2 if vectors.directed and ends == 1 else 1)
 
 
 def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int) -> None:
@@ -107,9 +107,9 @@ def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int) -> N
             log.warning("most ids in %r have no vector; check that it is the right column, spelt as in the edges", name)
 
 
-def report_rare(recipe: Recipe, rare: Sequence[int], count: int, advice: str) -> None:
+def report_rare(raw: RawFeatures, rare: Sequence[int], count: int, advice: str) -> None:
     """Warn of each category in which most rows have the code that rare and new values share."""
-    for category, rows in zip(recipe.categories, rare, strict=True):
+    for category, rows in zip(raw.categories, rare, strict=True):
         if 2 * rows > count:
             message = "column %r is a category, and in %.0f%% of the rows its value is too rare or new to be of use; %s"
             log.warning(message, category.name, 100 * rows / count, advice)
@@ -149,12 +149,12 @@ def describe_categories(rows: DataFrame, columns: Columns) -> list[Category]:
     return [Category(name=name, key=key, hashes=sorted(found.get(position, []))) for position, (key, name) in named]
 
 
-def sum_moments(rows: DataFrame, recipe: Recipe) -> Moments:
+def sum_moments(rows: DataFrame, raw: RawFeatures) -> Moments:
     def task(batches: Batches) -> Moments | None:
         total = None
         for batch in batches:
-            total = Moments.of(recipe, batch) if total is None else total + Moments.of(recipe, batch)
+            total = Moments.of(raw, batch) if total is None else total + Moments.of(raw, batch)
         return total
 
-    few = rows.select("label", *recipe.columns).coalesce(slots(rows.sparkSession))  # each sends the driver its sums
+    few = rows.select("label", *raw.columns).coalesce(slots(rows.sparkSession))  # each sends the driver its sums
     return reduce(add, filter(None, run_on_partitions(few, task)))

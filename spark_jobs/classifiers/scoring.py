@@ -14,6 +14,7 @@ from scipy.special import expit
 from psembed.learning.classifiers.features import Features
 from psembed.spark_jobs.classifiers.learner import Scorer
 from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions, slots
+from psembed.spark_jobs.vectors.columns import vector_column
 
 BINS, LARGEST_LOGIT = 2**14, 16.0
 PRIOR = 10.0
@@ -59,16 +60,13 @@ class Quality:
 
 
 def evaluate(rows: DataFrame, features: Features, load: Callable[[], Scorer]) -> Quality:
-    def total(parts: list[Quality]) -> Quality:
-        return sum(parts, Quality.of(np.empty(0), np.empty(0)))
+    nothing = Quality.of(np.empty(0), np.empty(0))
 
     def task(batches: Batches) -> Quality:
-        logits, quality = load(), total([])
-        for batch in batches:
-            quality += Quality.of(logits(features.encode(batch)), batch["label"].to_numpy())
-        return quality
+        logits = load()
+        return sum((Quality.of(logits(features.encode(part)), part["label"].to_numpy()) for part in batches), nothing)
 
-    return total(run_on_partitions(rows.coalesce(slots(rows.sparkSession)), task))
+    return sum(run_on_partitions(rows.coalesce(slots(rows.sparkSession)), task), nothing)
 
 
 def probabilities(rows: DataFrame, features: Features, load: Callable[[], Scorer], carried: list[str]) -> DataFrame:
@@ -79,8 +77,7 @@ def probabilities(rows: DataFrame, features: Features, load: Callable[[], Scorer
         for batch in batches:
             inputs = features.encode(batch)
             chances = pa.array(expit(logits(inputs).astype(np.float64)))
-            offsets = np.arange(len(batch) + 1, dtype=np.int32) * len(features.sizes)
-            rare = pa.ListArray.from_arrays(offsets, inputs.codes.ravel() == 0)
+            rare = vector_column(inputs.codes == 0)
             yield batch.select(carried).append_column("probability", chances).append_column("rare", rare)
 
     kept = StructType([rows.schema[name] for name in carried])

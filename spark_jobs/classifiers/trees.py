@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from psembed.learning.classifiers.features import Features, Inputs
 from psembed.learning.classifiers.networks import Weights
-from psembed.spark_jobs.classifiers.learner import Learner, Lesson, Scorer
+from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TrainingData
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.engine.tasks import Batches
 from psembed.spark_jobs.vectors.columns import vector_column
@@ -19,11 +19,11 @@ MAX_TREES, PATIENCE, PENALTY = 500, 15, 10.0
 class Trees(Learner):
     to_fit = to_predict = "xgboost", "xgboost"
 
-    def fit(self, lesson: Lesson) -> Weights:
+    def fit(self, data: TrainingData) -> Weights:
         from xgboost.spark import SparkXGBClassifier
 
         logging.getLogger("XGBoost-PySpark").setLevel(logging.ERROR)
-        features = lesson.features
+        features = data.features
 
         def encode(batches: Batches) -> Batches:
             for batch in batches:
@@ -32,7 +32,7 @@ class Trees(Learner):
                 yield pa.RecordBatch.from_arrays(columns, ["label", "validation", "features"])
 
         learner = SparkXGBClassifier(
-            num_workers=max(1, min(lesson.workers, lesson.count // ROWS_A_WORKER)),
+            num_workers=max(1, min(data.workers, data.count // ROWS_A_WORKER)),
             force_repartition=True,
             validation_indicator_col="validation",
             feature_types=_types(features),
@@ -41,12 +41,12 @@ class Trees(Learner):
             learning_rate=0.1,
             max_depth=5,
             max_bin=64,
-            reg_lambda=PENALTY * lesson.regularisation,
-            base_score=lesson.labels.rate,
-            random_state=lesson.seed % 2**31,
+            reg_lambda=PENALTY * data.regularisation,
+            base_score=data.labels.rate,
+            random_state=data.seed % 2**31,
             verbose=False,
         )
-        rows = lesson.part(Part.TRAINING, Part.VALIDATION)
+        rows = data.part(Part.TRAINING, Part.VALIDATION)
         booster = learner.fit(
             rows.mapInArrow(encode, "label float, validation boolean, features array<float>")
         ).get_booster()

@@ -5,9 +5,6 @@ import io
 import logging
 import re
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from pyspark.sql import DataFrame, Observation
@@ -15,6 +12,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType
 
 from psembed.errors import require
+from psembed.psserver.files import replacing, scratch_beside
 from psembed.runs.storage.places import LocalPlace, Place
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.parquet import write_parquet
@@ -35,36 +33,30 @@ def write_result(frame: DataFrame, to: Place) -> None:
     """A local result appears whole or not at all. Elsewhere it is a folder, which Spark marks with `_SUCCESS`."""
     require_new(to)
     as_csv = to.uri.lower().endswith(".csv")
-    with _draft(frame, to) as draft:
-        if not as_csv:
-            write_parquet(frame, draft, floats=False)
-        elif isinstance(draft, LocalPlace):
-            parts = LocalPlace(draft.path.with_name("parts"))
-            _write_csv(frame, parts, header=False)
-            _join_parts(frame.columns, parts.path, draft.path)
-        else:
-            _write_csv(frame, draft, header=True)
-    log.info("wrote %s", to)
-
-
-@contextmanager
-def _draft(frame: DataFrame, to: Place) -> Iterator[Place]:
-    if not isinstance(to, LocalPlace):
+    if isinstance(to, LocalPlace):
+        _write_local(frame, to, as_csv)
+    else:
         try:
-            yield to
+            if as_csv:
+                _write_csv(frame, to, header=True)
+            else:
+                write_parquet(frame, to, floats=False)
         except BaseException:
             to.remove()
             raise
-        return
-    scratch = LocalPlace(to.path.with_name(f".psembed-{uuid.uuid4().hex}"))
-    scratch.make_folder()
-    try:
-        check_shared(frame.sparkSession, scratch)
-        yield scratch / "result"
+    log.info("wrote %s", to)
+
+
+def _write_local(frame: DataFrame, to: LocalPlace, as_csv: bool) -> None:
+    with replacing(to.path) as draft, scratch_beside(to.path) as scratch:
+        LocalPlace(scratch).make_folder()
+        check_shared(frame.sparkSession, LocalPlace(scratch))
+        if as_csv:
+            _write_csv(frame, LocalPlace(scratch / "parts"), header=False)
+            _join_parts(frame.columns, scratch / "parts", draft)
+        else:
+            write_parquet(frame, LocalPlace(draft), floats=False)
         require_new(to)
-        (scratch.path / "result").rename(to.path)
-    finally:
-        scratch.remove()
 
 
 def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:

@@ -10,8 +10,9 @@ from pyspark.sql import functions as F
 
 from psembed.errors import require
 from psembed.learning.metrics import non_edges
-from psembed.spark_jobs.evaluation.nodes import Embeddings, matrix
-from psembed.spark_jobs.evaluation.split import hashed_ends, ordered
+from psembed.spark_jobs.evaluation.nodes import matrix, sample_size
+from psembed.spark_jobs.evaluation.split import ordered
+from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
 
 MIN_EDGES = 10
 _DRAWS = 2**52
@@ -24,19 +25,19 @@ class Links:
     sources: np.ndarray
     targets: np.ndarray
     degrees: np.ndarray  # [node, end]: its training edges as a source, and as a destination
-    contests: dict[str, tuple[np.ndarray, np.ndarray]]  # for each kind of non-edge: edges, and as many non-edges
+    pairs: dict[str, tuple[np.ndarray, np.ndarray]]  # for each kind of non-edge: edges, and as many non-edges
     counts: dict[str, int]  # of distinct test edges
 
 
-def link_sample(embeddings: Embeddings, training: DataFrame, test: DataFrame, directed: bool, seed: int) -> Links:
-    """`training` and `test` have `src` and `dst`, and in a typed run their types."""
+def link_sample(run: RunVectors, training: DataFrame, test: DataFrame, directed: bool, seed: int) -> Links:
+    """`training` and `test` have `src`, `dst`, `src_type` and `dst_type`."""
     with ExitStack() as cached:
-        pairs = _pairs(training, test, embeddings.typed, directed).persist()
+        pairs = _pairs(training, test, directed).persist()
         cached.callback(pairs.unpersist)
-        nodes = _nodes(embeddings, pairs, directed).persist()
+        nodes = _nodes(run, pairs, directed).persist()
         cached.callback(nodes.unpersist)
-        ends, counts = _test_edges(pairs, nodes, embeddings.sample_size, seed)
-        pool = _pool(embeddings, nodes, ends, seed)
+        ends, counts = _test_edges(pairs, nodes, sample_size(run), seed)
+        pool = _pool(run, nodes, ends, seed)
         hashes, types = pool["node"].to_numpy(), np.unique(pool["type"].to_numpy(), return_inverse=True)[1]
         edges, degrees = np.searchsorted(hashes, ends), np.c_[pool["outward"].to_numpy(), pool["inward"].to_numpy()]
         random = np.random.default_rng(seed)
@@ -45,18 +46,18 @@ def link_sample(embeddings: Embeddings, training: DataFrame, test: DataFrame, di
             "degree_matched": non_edges.matched(edges, types, degrees, random),
         }
         taken = _are_edges(pairs, hashes[np.stack(list(tries.values()))], directed)
-    contests = {}
+    scored = {}
     for (kind, tried), edge in zip(tries.items(), taken, strict=True):
-        opposed, rivals = non_edges.first_free(tried, ~edge, directed)
-        contests[kind] = edges[opposed], rivals
-    source, target = embeddings.ends()
+        kept, negatives = non_edges.first_free(tried, ~edge, directed)
+        scored[kind] = edges[kept], negatives
+    source, target = run.pair
     sources = matrix(pool[source])
-    return Links(sources, sources if source == target else matrix(pool[target]), degrees, contests, counts)
+    return Links(sources, sources if source == target else matrix(pool[target]), degrees, scored, counts)
 
 
-def _pairs(training: DataFrame, test: DataFrame, typed: bool, directed: bool) -> DataFrame:
+def _pairs(training: DataFrame, test: DataFrame, directed: bool) -> DataFrame:
     """A row for each distinct edge of either table: its ends in order, `src` and `dst` as given, and `trained`."""
-    src, dst = hashed_ends(typed)
+    src, dst = node_hash("src", "src_type"), node_hash("dst", "dst_type")
     given = F.struct(src.alias("src"), dst.alias("dst")).alias("given")
     first, second = (
         rows.select(*ordered(src, dst, directed), given, F.lit(rows is training).alias("trained"))
@@ -68,12 +69,12 @@ def _pairs(training: DataFrame, test: DataFrame, typed: bool, directed: bool) ->
     return merged.select("first", "second", "given.*", "trained", "tested")
 
 
-def _nodes(embeddings: Embeddings, pairs: DataFrame, directed: bool) -> DataFrame:
+def _nodes(run: RunVectors, pairs: DataFrame, directed: bool) -> DataFrame:
     """The nodes that have a vector and a training edge: `node`, `type`, `outward` and `inward`."""
     ends = pairs.where("trained").select(F.posexplode(F.array("src", "dst")).alias("end", "node"))
     outward, inward = (F.count_if(F.col("end") == end) if directed else F.count("*") for end in (0, 1))
     degrees = ends.groupBy("node").agg(outward.alias("outward"), inward.alias("inward"))
-    return embeddings.hashed().select("node", "type").join(degrees, "node")
+    return run.table.select(node_hash().alias("node"), "type").fillna({"type": ""}).join(degrees, "node")
 
 
 def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tuple[np.ndarray, dict[str, int]]:
@@ -94,16 +95,16 @@ def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tu
     return np.c_[sample["src"].to_numpy(), sample["dst"].to_numpy()], counts | {"sampled": len(sample)}
 
 
-def _pool(embeddings: Embeddings, nodes: DataFrame, ends: np.ndarray, seed: int) -> pa.Table:
+def _pool(run: RunVectors, nodes: DataFrame, ends: np.ndarray, seed: int) -> pa.Table:
     """The nodes in `ends`, and a uniform sample of each type, which is marked `drawn`. In the order of `node`."""
     draw = F.pmod(F.xxhash64(F.lit(seed), "node"), _DRAWS)
     sizes = nodes.groupBy("type").agg(F.count("*").alias("size"), F.min(draw).alias("lowest"))
-    quota = embeddings.sample_size / sizes.count()
+    quota = sample_size(run) / sizes.count()
     wanted = nodes.sparkSession.createDataFrame(pa.table({"node": np.unique(ends)})).withColumn("end", F.lit(True))
     drawn = draw <= F.greatest("lowest", _DRAWS * quota / F.col("size"))
     marked = nodes.join(F.broadcast(sizes), "type").join(F.broadcast(wanted), "node", "left")
     chosen = marked.withColumn("drawn", drawn).where("drawn or end")
-    vectors = embeddings.hashed().select("node", *set(embeddings.ends()))
+    vectors = run.table.select(node_hash().alias("node"), *set(run.pair))
     return vectors.join(F.broadcast(chosen), "node").toArrow().sort_by("node")
 
 

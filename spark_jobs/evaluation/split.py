@@ -3,15 +3,10 @@
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from psembed.spark_jobs.graph.numbering import key_hash, node_key
 from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.vectors.run_vectors import node_hash
 
 _DRAWS = 2**62
-
-
-def hashed_ends(typed: bool) -> tuple[Column, Column]:
-    src, dst = (key_hash(node_key(end, f"{end}_type" if typed else None), typed) for end in ("src", "dst"))
-    return src, dst
 
 
 def ordered(src: Column, dst: Column, directed: bool) -> list[Column]:
@@ -25,7 +20,7 @@ def mark_test_rows(table: EdgeTable, share: float, directed: bool, seed: int) ->
 
     Each pair draws a number, and those below `share` are test edges, except for any node's highest.
     """
-    src, dst = hashed_ends(table.typed)
+    src, dst = (node_hash(end, f"{end}_type" if table.typed else None) for end in ("src", "dst"))
     draw = F.pmod(F.xxhash64(F.lit(seed), *ordered(src, dst, directed)), _DRAWS)
     rows, low = table.rows.withColumn("draw", draw), F.col("draw") < int(share * _DRAWS)
     ends = rows.where((src != dst) & (F.col("weight") > 0)).select(F.explode(F.array(src, dst)), "draw")

@@ -12,7 +12,9 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import require
+from psembed.psserver.arrays import unit_rows
 from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
+from psembed.spark_jobs.vectors.columns import float_matrix
 from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,10 @@ def lookalikes(vectors: RunVectors, seeds: DataFrame, of: str | None, among: str
         return joined.select("id", "type", vectors.whole.alias("vector"), is_seed.alias("is_seed"))
 
     of = of if of is not None or not vectors.typed else vectors.type_of(seeds, "seed", "the seeds", "--type")
-    parts = run_on_partitions(marked(vectors.nodes(of)).select("vector", "is_seed"), lambda rows: _sums(rows, cosine))
-    of_seeds, of_all = np.sum([part for part in parts if part is not None], axis=0)
-    _account(vectors, seeds, of, int(of_seeds[-1]))
+    rows = marked(vectors.nodes(of)).select("vector", "is_seed")
+    parts = run_on_partitions(rows, lambda batches: sum(_sums(batch, cosine) for batch in batches))
+    of_seeds, of_all = np.asarray(sum(parts))
+    _report_seeds(vectors, seeds, of, int(of_seeds[-1]))
     direction = (of_seeds[:-1] / of_seeds[-1] - of_all[:-1] / of_all[-1]).astype(np.float32)
 
     def score(batches: Batches) -> Batches:
@@ -44,21 +47,17 @@ def lookalikes(vectors: RunVectors, seeds: DataFrame, of: str | None, among: str
 
 
 def _matrix(batch: pa.RecordBatch, cosine: bool) -> np.ndarray:
-    matrix = batch["vector"].flatten().to_numpy().reshape(len(batch), -1)
-    return matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-30) if cosine else matrix
+    matrix = float_matrix(batch["vector"])
+    return unit_rows(matrix) if cosine else matrix
 
 
-def _sums(batches: Batches, cosine: bool) -> np.ndarray | None:
+def _sums(batch: pa.RecordBatch, cosine: bool) -> np.ndarray:
     """The sum of the seeds' vectors and that of all, each followed by its count."""
-    total = None
-    for batch in batches:
-        shares = np.stack([batch["is_seed"].to_numpy(zero_copy_only=False), np.ones(len(batch))])
-        sums = np.column_stack([shares @ _matrix(batch, cosine), shares.sum(axis=1)])
-        total = sums if total is None else total + sums
-    return total
+    shares = np.stack([batch["is_seed"].to_numpy(zero_copy_only=False), np.ones(len(batch))])
+    return np.column_stack([shares @ _matrix(batch, cosine), shares.sum(axis=1)])
 
 
-def _account(vectors: RunVectors, seeds: DataFrame, node_type: str | None, known: int) -> None:
+def _report_seeds(vectors: RunVectors, seeds: DataFrame, node_type: str | None, known: int) -> None:
     given, note = seeds.count(), ""
     if known < given:
         ids = vectors.nodes(node_type).select(F.col("id").cast("string").alias("seed"))

@@ -1,16 +1,13 @@
 """Every node's best candidates. A task takes one shard of the candidates and one block of the queries."""
 
 import math
-from statistics import mean
-from typing import Any
 
-from pyspark import AccumulatorParam
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from psembed.learning.search.shard import COLUMNS, Search
 from psembed.spark_jobs.engine.tasks import Batches, slots
-from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_key
+from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
 
 SHARD_BYTES = 512 << 20
 ROW_BYTES = 64  # beside a candidate's vector
@@ -18,17 +15,9 @@ ROW_BYTES = 64  # beside a candidate's vector
 INDEXED_CANDIDATES, INDEXED_QUERIES = 20_000, 10_000
 
 
-class _Gathered(AccumulatorParam):
-    def zero(self, value: list[Any]) -> list[Any]:
-        return []
-
-    def addInPlace(self, value1: list[Any], value2: list[Any]) -> list[Any]:
-        return value1 + value2
-
-
 def seen_pairs(edges: DataFrame, directed: bool) -> DataFrame:
     """`key` and `other` for each edge, both ways round, except for a directed edge within one type."""
-    src, dst = (node_key(F.col(end), F.col(f"{end}_type")) for end in ("src", "dst"))
+    src, dst = node_hash("src", "src_type"), node_hash("dst", "dst_type")
     mutual = edges.where("not src_type <=> dst_type") if directed else edges
     return edges.select(src, dst).union(mutual.select(dst, src)).toDF("key", "other")
 
@@ -38,25 +27,30 @@ class Neighbours:
 
     def __init__(self, vectors: RunVectors, of: str | None, among: str | None, seen: DataFrame | None) -> None:
         self._vectors, self._of, self._among, self._seen = vectors, of, among, seen
-        self._shards = math.ceil(vectors.count(among) * (4 * vectors.width + ROW_BYTES) / SHARD_BYTES)
+        self._shards = math.ceil(vectors.count(among) * (4 * vectors.dim + ROW_BYTES) / SHARD_BYTES)
         blocks = min(math.ceil(slots(vectors.spark) / self._shards), vectors.count(of) // INDEXED_QUERIES)
         self._blocks = max(1, blocks)
-        self._recalls = vectors.spark.sparkContext.accumulator(list[float](), _Gathered())
+        self._recall_sum, self._measured = (vectors.spark.sparkContext.accumulator(0.0) for _ in range(2))
 
     @property
     def measured_recall(self) -> float | None:
         """Once the result is computed: the mean over the tasks that were approximate, if any were."""
-        return mean(self._recalls.value) if self._recalls.value else None
+        return self._recall_sum.value / self._measured.value if self._measured.value else None
 
     def top(self, top: int, recall: float) -> DataFrame:
         """`src`, `rank`, `dst` and `score`, with `src_type` and `dst_type` if the run has types."""
-        vectors, recalls, tasks = self._vectors, self._recalls, self._shards * self._blocks
+        vectors, tasks = self._vectors, self._shards * self._blocks
+        recall_sum, measured = self._recall_sum, self._measured
         large = vectors.count(self._among) / self._shards >= INDEXED_CANDIDATES
         indexed = large and vectors.count(self._of) >= INDEXED_QUERIES
         search = Search(top, vectors.metric == "cosine", recall if indexed else 1)
 
+        def count(found: float) -> None:
+            recall_sum.add(found)
+            measured.add(1)
+
         def task(batches: Batches) -> Batches:
-            yield from search(batches, lambda measured: recalls.add([measured]))
+            yield from search(batches, count)
             for _ in batches:  # those of an empty shard
                 pass
 
@@ -77,8 +71,8 @@ class Neighbours:
         return found.select([name for name in COLUMNS if vectors.typed or not name.endswith("_type")])
 
     def _keyed(self, node_type: str | None, column: str) -> DataFrame:
-        key = node_key(F.col("id"), F.col("type"))
-        return self._vectors.present(node_type).select("id", "type", key.alias("key"), F.col(column).alias("vector"))
+        nodes = self._vectors.present(node_type)
+        return nodes.select("id", "type", node_hash().alias("key"), F.col(column).alias("vector"))
 
     def _candidates(self) -> DataFrame:
         return self._keyed(self._among, self._vectors.pair[1]).select(

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 
 def vector_column(matrix: np.ndarray) -> pa.Array:
-    """A float32 matrix as Spark's array<float>."""
+    """A matrix as a column of arrays: float32 gives Spark's array<float>."""
     offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
     return pa.ListArray.from_arrays(offsets, matrix.ravel())
 

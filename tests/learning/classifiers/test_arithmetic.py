@@ -9,17 +9,17 @@ from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from psembed.learning.classifiers import descent
-from psembed.learning.classifiers.features import Category, Number, Recipe
+from psembed.learning.classifiers.features import Category, Number, RawFeatures
 from psembed.learning.classifiers.networks import FNN, HNN, ROW, WideDeep
 from psembed.learning.classifiers.selection import Moments, choose_features
 from psembed.psserver.client.tables import Table
 from psembed.spark_jobs.classifiers.deep import weights_spec
-from psembed.spark_jobs.classifiers.learner import Servers
+from psembed.spark_jobs.classifiers.learner import TierAccess
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.scoring import Quality
 
 COUNT = 600
-RECIPE = Recipe(
+RAW = RawFeatures(
     numbers=[Number(name="age", key="age", centre=40, spread=10)],
     categories=[Category(name=name, key=name, hashes=[-5, 7, 9]) for name in ("shop", "day")],
     ends=2,
@@ -45,9 +45,7 @@ def examples(seed=0):
 
 
 def features_of(batch, most=None, vectors=True):
-    return choose_features(
-        RECIPE, Moments.of(RECIPE, batch[:100]) + Moments.of(RECIPE, batch[100:]), most, vectors=vectors
-    )
+    return choose_features(RAW, Moments.of(RAW, batch[:100]) + Moments.of(RAW, batch[100:]), most, vectors=vectors)
 
 
 def started(kind, features):
@@ -73,7 +71,7 @@ def test_selection_keeps_the_features_that_the_label_follows():
     batch, _ = examples()
     assert features_of(batch, 1).names() == ["cosine"]
     assert features_of(batch, 1, vectors=False).names() == ["column shop"]
-    assert features_of(batch, vectors=False).recipe.columns == ["age", "shop", "day"]
+    assert features_of(batch, vectors=False).raw.columns == ["age", "shop", "day"]
 
 
 def test_the_factorisation_machine_sums_over_all_pairs_of_inputs():
@@ -120,8 +118,8 @@ def test_steps_against_a_table_are_adagrad_and_a_retried_task_takes_none_twice(j
     batch = examples()[0][:200]
     features, labels = features_of(batch), batch["label"].to_numpy()
     (network, weights), inputs = started(WideDeep, features), features.encode(batch)
-    layout = descent.Layout(weights)
-    table = Table(job.tier, job.create_store("weights", weights_spec(Servers(None, job, 1, 0), len(layout.keys), 1)))
+    layout = descent.WeightRows(weights)
+    table = Table(job.tier, job.create_store("weights", weights_spec(TierAccess(None, job, 1, 0), len(layout.keys), 1)))
     layout.write(table, weights)
     for steps in (2, 3):
         with table.worker(0, clock=0, cache=False, stay=True) as worker:

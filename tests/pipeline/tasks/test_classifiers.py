@@ -12,7 +12,6 @@ from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from psembed.learning.classifiers.saved import SavedModel
-from psembed.runs.storage.places import LocalPlace
 from psembed.spark_jobs.classifiers.catalogue import LEARNERS
 from tests.stored_runs import store_run, unit
 
@@ -23,10 +22,9 @@ RUN = {"id": [*range(NODES)] * 2, "type": ["user"] * NODES + ["item"] * NODES, "
 TYPES = "--src-type", "user", "--dst-type", "item"
 SCORE_WITHOUT_SPARK = """
 import json, sys, pathlib, pyarrow.parquet, scipy.special
-from psembed.spark_jobs.models.catalogue import LEARNERS
-from psembed.spark_jobs.models.saved import SavedModel
-from psembed.spark_jobs.storage import LocalPlace
-model = SavedModel.load(LocalPlace(pathlib.Path(sys.argv[1])))
+from psembed.spark_jobs.classifiers.catalogue import LEARNERS
+from psembed.learning.classifiers.saved import SavedModel
+model = SavedModel.from_json(pathlib.Path(sys.argv[1]).read_bytes(), sys.argv[1])
 (batch,) = pyarrow.parquet.read_table(sys.argv[2]).to_batches()
 logits = LEARNERS[model.model].scorer(model.features, model.arrays())(model.features.encode(batch))
 print(json.dumps(scipy.special.expit(logits).tolist()))
@@ -68,19 +66,21 @@ def fresh(spark):
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNERS if name != "lr"])
+@pytest.mark.slow
 def test_each_saved_model_comes_near_the_true_chances(psembed, folder, fresh, name):
     (rows, batch, chance), file = fresh, folder / f"{name}.json"
     flags = ["--epochs", 3, "--staleness", 1] * LEARNERS[name].uses_tier
     arguments = folder, folder / "clicks.parquet", *TYPES, "--model", name, "--holdout", 0, "--to", file
     result = psembed("fit", *arguments, *flags)
     assert ("(workers: 2)" in result.stderr) == LEARNERS[name].uses_tier
-    model = SavedModel.load(LocalPlace(file))
+    model = SavedModel.from_json(file.read_bytes(), str(file))
     inputs = model.features.encode(pa.RecordBatch.from_pandas(batch))
     found = expit(LEARNERS[name].scorer(model.features, model.arrays())(inputs))
     assert roc_auc_score(rows.clicked, found) > roc_auc_score(rows.clicked, chance) - 0.03
     assert log_loss(rows.clicked, found) < log_loss(rows.clicked, chance) + 0.04
 
 
+@pytest.mark.slow
 def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, folder, fresh, tmp_path):
     (rows, batch, chance), file = fresh, tmp_path / "new/model.json"
     examples = clicks(5000, seed=1)[0].assign(date=lambda rows: np.repeat(pd.date_range("2025-01-01", periods=10), 500))
@@ -136,6 +136,7 @@ def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, 
         assert message in offline(*arguments, code=2).stderr
 
 
+@pytest.mark.slow
 def test_examples_about_one_node_select_the_features_that_matter(offline, tmp_path):
     store_run(tmp_path, {"id": [f"0{n}" for n in range(2 * NODES)], "vector": MATRIX})
     kind = np.where(MATRIX[:, 1] > MATRIX[:, 4], "Buyer", np.where(MATRIX[:, 0] > 0, "visitor", "none"))

@@ -21,6 +21,7 @@ def scored(offline, *arguments):
     return json.loads(offline("evaluate", *arguments, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_a_graph_is_split_embedded_and_scored(psembed, offline, tmp_path):
     edges, parts, out = communities(400, degree=16, outside=0.1), tmp_path / "parts", tmp_path / "out"
     whole = write_edges(tmp_path / "edges.csv", [*edges, *edges[::3, ::-1]])

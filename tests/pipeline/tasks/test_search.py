@@ -60,7 +60,7 @@ def test_two_vectors_recommend_from_source_to_target_and_csv_holds_no_formula(of
     edges = write_edges(tmp_path / "edges.csv", EDGES + 1)
     roles = {"vector": "source", "target": "target"}
     columns = {"id": ids, "vector": MATRIX, "target": TARGETS}
-    store_run(tmp_path, columns, metric="dot", vectors=roles, config={"directed": directed})
+    store_run(tmp_path, columns, metric="dot", vectors=roles, config={"algorithm": "hope", "directed": directed})
     offline("recommend", tmp_path, "--top", 3, "--edges", edges, "--to", tmp_path / "top.csv")
     barred, shown = np.eye(120, dtype=bool), [f"'{ids[0]}", *ids[1:]]
     barred[*(EDGES + 1).T] = True
