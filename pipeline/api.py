@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame
+from pyspark.sql.classic.dataframe import DataFrame as ClassicDataFrame
 
 from psembed.errors import InputError, require
 from psembed.pipeline.embedding.context import open_context
@@ -52,5 +53,9 @@ def refresh(edges: DataFrame, out: str | Path, **settings: Any) -> DataFrame:
 
 
 def _check(edges: DataFrame, settings: dict[str, Any], refresh: bool = False) -> Settings:
-    require(isinstance(edges, DataFrame), "`edges` should be a Spark DataFrame of a classic session, not Spark Connect")
+    kind = f"{type(edges).__module__.partition('.')[0]}.{type(edges).__name__}"
+    require(isinstance(edges, DataFrame), f"`edges` should be a Spark DataFrame, and is a {kind}; see createDataFrame")
+    require(
+        isinstance(edges, ClassicDataFrame), "`edges` belongs to a Spark Connect session; psembed needs a classic one"
+    )
     return load_settings(settings, refresh=refresh)

@@ -1,15 +1,14 @@
-"""The runs in an output folder: listing, ordering and pruning them."""
+"""The runs in an output folder: which there are, their status and their order."""
 
 import re
 import time
-from collections.abc import Collection
 from contextlib import suppress
-from datetime import datetime
 from typing import Literal, NamedTuple
 
-from psembed.errors import BusyError, require
+from psembed.errors import InputError, require
 from psembed.runs import locks
-from psembed.runs.layout import MANIFEST, REJECTED, RUN_ID, WITHDRAWN, Run, latest_id
+from psembed.runs.integrity import TABLES
+from psembed.runs.layout import MANIFEST, PAGE, REJECTED, REMOVED, REPORT, RUN_ID, WITHDRAWN, Run, latest_id
 from psembed.runs.manifest import DataTime, Manifest
 from psembed.runs.storage.places import Place
 
@@ -29,31 +28,54 @@ class Entry(NamedTuple):
         return self.manifest.data_time, self.manifest.created
 
 
-def entry(run: Run, live: str | None) -> Entry | None:
-    if not run.has(MANIFEST):
-        return Entry(run, run.manifest(REJECTED), "rejected") if run.has(REJECTED) else None
-    manifest = run.manifest()
-    if run.id == live:
-        return Entry(run, manifest, "live")
-    return Entry(run, manifest, "withdrawn" if run.has(WITHDRAWN) else "backfill" if manifest.backfill else "published")
+class Survey(NamedTuple):
+    entries: list[Entry]  # in the order in which they were made; `integrity` checks their files
+    unreadable: dict[str, str]  # what is wrong with each run whose manifest is lost or damaged
+    half_removed: list[Run]
+
+
+def survey(out: Place) -> Survey:
+    """A folder that has none of a run's files is the user's own, and an unfinished run has no manifest yet."""
+    found, live = Survey([], {}, []), latest_id(out)
+    for run in (Run(out, name) for name in sorted((out / "runs").names()) if re.match(RUN_ID, name)):
+        unfinished, names = locks.is_unfinished(run), set(run.folder.names())
+        try:
+            if names & {MANIFEST, REJECTED}:
+                found.entries.append(_entry(run, live))
+            elif REMOVED in names:
+                found.half_removed.append(run)
+            elif names & {*TABLES, REPORT, PAGE} and not (unfinished or locks.is_unfinished(run) or run.has(MANIFEST)):
+                found.unreadable[run.id] = f"{run.folder / MANIFEST} is missing"
+        except InputError as error:
+            found.unreadable[run.id] = str(error)
+    found.entries.sort(key=lambda one: one.manifest.created)
+    return found
 
 
 def live_entry(out: Place) -> Entry | None:
-    """None if there is no `LATEST`, or if it names no published run."""
-    live = latest_id(out)
-    found = entry(Run(out, live), live) if live and re.match(RUN_ID, live) else None
-    return found if found and found.status == "live" else None
-
-
-def entries(out: Place) -> list[Entry]:
-    """The whole runs, in the order in which they were made."""
-    live, names = latest_id(out), (out / "runs").names()
-    found = (entry(Run(out, name), live) for name in names if re.match(RUN_ID, name))
-    return sorted(filter(None, found), key=lambda found: found.manifest.created)
+    """None if there is no `LATEST`, or if it names no run whose manifest can be read."""
+    with suppress(InputError):
+        run = Run.published(out)
+        return _entry(run, run.id)
+    return None
 
 
 def require_output(out: Place) -> None:
     require((out / "runs").exists(), f"{out} holds no runs; give the folder that was passed as --out")
+
+
+def require_latest_unless_new(out: Place) -> None:
+    """Refuse a folder that has lost its `LATEST`, which must not pass for one where nothing was ever published."""
+    if latest_id(out) is None:
+        found = survey(out)
+        # A first run that was killed just before it wrote LATEST is still marked as unfinished.
+        known = [one for one in found.entries if one.status != "rejected" and not locks.is_unfinished(one.run)]
+        names = [*found.unreadable, *(one.run.id for one in sorted(known, key=lambda one: one.status == "published"))]
+        require(
+            not names,
+            f"{out} has published runs but no LATEST file; restore it with `psembed rollback {out} --to "
+            f"{''.join(names[-1:])}`, or start a new space with `psembed run`",
+        )
 
 
 def has_older_data(own: DataTime, other: DataTime) -> bool:
@@ -63,33 +85,10 @@ def has_older_data(own: DataTime, other: DataTime) -> bool:
     return own.data_time < other.data_time and not (mixed or misdated)
 
 
-def prune(out: Place, keep: int, spare: Collection[str] = (), dry_run: bool = False) -> list[str]:
-    """Remove all but the `keep` good runs with the newest data, and return the ids.
-
-    The live run stays, as does one that a run in progress follows. Rejected, withdrawn and unfinished runs go once
-    they are older than all that stay.
-    """
-    require_output(out)
-    removed = []
-    with locks.publishing_lease(out) as turn:
-        found, attempts = entries(out), locks.unfinished(out)
-        good = sorted((one for one in found if one.good), key=lambda one: (one.status == "live", one.age))
-        oldest = min((_seconds(one) for one in good[-keep:]), default=0)
-        doomed = [one.run.id for one in good[:-keep]]
-        doomed += [one.run.id for one in found if not one.good and _seconds(one) < oldest]
-        whole = {one.run.id for one in found}
-        doomed = [name for name, attempt in attempts.items() if name not in whole and attempt.began < oldest] + doomed
-        for name in doomed:
-            if name in (*spare, latest_id(out), *(attempt.previous for attempt in attempts.values())):
-                continue
-            with suppress(BusyError), locks.run_lease(Run(out, name)):
-                if not dry_run:
-                    turn.confirm()
-                    locks.discard(Run(out, name))
-                attempts.pop(name, None)
-                removed.append(name)
-    return removed
-
-
-def _seconds(found: Entry) -> float:
-    return datetime.fromisoformat(found.manifest.created).timestamp()
+def _entry(run: Run, live: str | None) -> Entry:
+    manifest = Manifest.load(run.manifest_file)
+    if not run.has(MANIFEST):
+        return Entry(run, manifest, "rejected")
+    if run.id == live:
+        return Entry(run, manifest, "live")
+    return Entry(run, manifest, "withdrawn" if run.has(WITHDRAWN) else "backfill" if manifest.backfill else "published")

@@ -11,7 +11,9 @@ from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
 
 RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
-MANIFEST, REJECTED, WITHDRAWN, REPORT = "manifest.json", "rejected.json", "withdrawn.txt", "report.json"
+MANIFEST, REPORT, PAGE, WITHDRAWN = "manifest.json", "report.json", "report.html", "withdrawn.txt"
+HOLDOUT = "holdout.json"
+REJECTED, REMOVED = "rejected.json", "removed.json"  # the manifest's name if a gate failed, and while a run is pruned
 
 
 def new_run_id() -> str:
@@ -38,9 +40,14 @@ class Run:
         if run_id is None:
             run_id = latest_id(out)
         if run_id is None:
-            raise InputError(f"{out} has no LATEST file; give the folder that was passed as --out")
+            raise InputError(
+                f"{out} has no LATEST file; give the folder that was passed as --out, or if LATEST is lost, restore it "
+                "with `psembed rollback --to`"
+            )
         run = cls(out, run_id)
-        require(re.match(RUN_ID, run_id) and run.has(MANIFEST), f"{out} has no published run {run_id!r}")
+        require(
+            re.match(RUN_ID, run_id) and run.has(MANIFEST), f"{out} has no published run {run_id!r}; see `psembed runs`"
+        )
         return run
 
     @property
@@ -54,9 +61,12 @@ class Run:
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def manifest(self, name: str = MANIFEST) -> Manifest:
-        """A run that failed a gate has its manifest under the name REJECTED."""
-        return Manifest.load(self.folder / name)
+    @property
+    def manifest_file(self) -> Place:
+        return self.folder / (REJECTED if self.has(REJECTED) and not self.has(MANIFEST) else MANIFEST)
+
+    def manifest(self) -> Manifest:
+        return Manifest.load(self.manifest_file, "; restore it from a backup, or use another run")
 
     def report(self) -> Report:
         return Report.load(self.folder / REPORT)

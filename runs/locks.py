@@ -1,13 +1,12 @@
 """Who may change an output folder when: the publishing lease, and a process's claim on the run that it is making."""
 
-import json
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager
 
-from psembed.errors import require
+from psembed.errors import InputError, require
 from psembed.runs.layout import MANIFEST, REJECTED, Run
+from psembed.runs.manifest import Record
 from psembed.runs.storage.leases import Lease, lease
 from psembed.runs.storage.places import Place
 
@@ -17,7 +16,7 @@ PATIENCE_SECONDS = 120.0
 _MARK, _ATTEMPT = "unfinished-run.txt", "attempt.json"
 
 
-class Attempt(NamedTuple):
+class Attempt(Record):
     """When an unfinished run began, and the run that it follows."""
 
     began: float = 0
@@ -37,7 +36,11 @@ def run_lease(run: Run) -> AbstractContextManager[Lease]:
 def unfinished(out: Place) -> dict[str, Attempt]:
     """The runs that were begun and not cleared away, whether or not their processes live."""
     runs = (Run(out, name) for name in (out / "checkpoints").names())
-    return {run.id: _attempt(run) for run in runs if _MARK in run.checkpoints.names()}
+    return {run.id: _attempt(run) for run in runs if is_unfinished(run)}
+
+
+def is_unfinished(run: Run) -> bool:
+    return _MARK in run.checkpoints.names()
 
 
 def mark(run: Run) -> None:
@@ -50,15 +53,7 @@ def record_attempt(run: Run, attempt: Attempt) -> None:
     """Say which run this one follows, so that pruning spares it. A checkpoint that followed another is of no use."""
     if _attempt(run).previous != attempt.previous:
         (run.checkpoints / "checkpoint.json").remove()
-    (run.checkpoints / _ATTEMPT).replace(json.dumps(attempt._asdict()))
-
-
-def discard(run: Run) -> None:
-    """Remove a run, such that it is whole or no run at every step."""
-    mark(run)
-    (run.folder / MANIFEST).remove()
-    clear(run)
-    unmark(run)
+    attempt.save(run.checkpoints / _ATTEMPT)
 
 
 def clear(run: Run) -> None:
@@ -79,7 +74,7 @@ def unmark(run: Run) -> None:
 def claimed(run: Run) -> Iterator[Lease]:
     """Keep other processes off this run id, and afterwards remove all that neither a reader nor a rerun needs."""
     with run_lease(run) as claim:
-        if _MARK not in run.checkpoints.names():  # so the folders that would be cleared are not an earlier try's
+        if not is_unfinished(run):  # so the folders that would be cleared are not an earlier try's
             for folder in (run.checkpoints, *([] if _whole(run) else [run.folder])):
                 require(not folder.names(), f"{folder} holds files that are not psembed's; choose another --run-id")
         mark(run)
@@ -104,7 +99,10 @@ def _whole(run: Run) -> bool:
 
 
 def _attempt(run: Run) -> Attempt:
-    with suppress(FileNotFoundError):
-        if (run.checkpoints / _ATTEMPT).exists():
-            return Attempt(**json.loads((run.checkpoints / _ATTEMPT).read()))
-    return Attempt()
+    file = run.checkpoints / _ATTEMPT
+    try:
+        return Attempt.load(file, f"; delete it, and run {run.id} starts afresh if it is retried")
+    except InputError:
+        if file.exists():
+            raise
+        return Attempt()

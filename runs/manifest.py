@@ -1,6 +1,7 @@
 """`manifest.json`: what a run is. docs/runs.md describes each key."""
 
 import json
+import zlib
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from psembed.errors import InputError, require
 from psembed.runs.storage.places import Place
 
-FORMAT = 2
+FORMAT = 3
 
 TimeSource = Literal["given", "edges", "clock", "unknown"]
 Metric = Literal["cosine", "dot"]
@@ -20,14 +21,15 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     @classmethod
-    def load(cls, file: Place) -> Self:
+    def load(cls, file: Place, advice: str = "") -> Self:
         try:
             return cls.model_validate(cls._migrated(file, json.loads(file.read())))
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+            key = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{file} is damaged: {key}: {problem['msg']}{advice}") from None
         except (ValueError, FileNotFoundError):
-            raise InputError(f"{file} is missing or damaged") from None
+            raise InputError(f"{file} is missing or damaged{advice}") from None
 
     @classmethod
     def _migrated(cls, file: Place, stored: Any) -> Any:
@@ -45,6 +47,17 @@ class DataTime(Record):
 
     data_time: float
     data_time_from: TimeSource
+
+
+class StoredFile(Record):
+    bytes: int
+    rows: int | None  # of a Parquet file
+    crc32: int
+    replaces: "StoredFile | None" = None  # the version that is still there, if a rewrite was interrupted
+
+    @property
+    def versions(self) -> list["StoredFile"]:
+        return [self, *filter(None, [self.replaces])]
 
 
 class Manifest(DataTime):
@@ -65,18 +78,27 @@ class Manifest(DataTime):
     inputs: list[str]
     config: dict[str, Any]
     recipe: dict[str, Any] | None = None  # the algorithm's constants; older runs lack them
+    files: dict[str, StoredFile] | None = None  # by their paths in the run's folder; None before format 3
 
     @property
     def algorithm(self) -> str:
         return self.config["algorithm"]
+
+    def save(self, file: Place) -> None:
+        stored = self.as_dict()
+        Record(**stored, **({"crc32": _checksum(stored)} if self.format > 2 else {})).save(file)
 
     @classmethod
     def _migrated(cls, file: Place, stored: Any) -> Any:
         require(isinstance(stored, dict) and "format" in stored, f"{file} is damaged, or is not a psembed manifest")
         version = stored["format"]
         require(
-            version in (1, FORMAT), f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed"
+            version in range(1, FORMAT + 1),
+            f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed",
         )
+        if version > 2 or "crc32" in stored:
+            require("files" in stored, f"{file} is damaged: it lacks the key files")
+            require(stored.pop("crc32", None) == _checksum(stored), f"{file} is damaged: it has the wrong checksum")
         if version > 1:
             return stored
         # A run of format 1 was not smoothed, retained no departed node, and followed no other run.
@@ -85,3 +107,8 @@ class Manifest(DataTime):
             config = config | {"smooth": 0.0}
         added = {"data_time_from": "unknown", "previous": None, "refreshes": 0, "backfill": False, "config": config}
         return stored | added
+
+
+def _checksum(stored: dict[str, Any]) -> int:
+    """Of the content, so that white space and the order of the keys do not matter."""
+    return zlib.crc32(json.dumps(stored, sort_keys=True).encode())

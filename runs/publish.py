@@ -19,10 +19,12 @@ def commit(run: Run, manifest: Manifest, report: Report, turn: Lease) -> None:
         (run.checkpoints / "checkpoint.json").remove()  # a rerun trains afresh, on the input as it is by then
         manifest.save(run.folder / REJECTED)
         raise GateError(_refusal(run, report.failed_gates, manifest.backfill))
-    manifest.save(run.folder / MANIFEST)
-    if not manifest.backfill:
-        turn.confirm()
-        run.make_latest()
+    try:
+        manifest.save(run.folder / MANIFEST)
+    finally:  # also if interrupted, or a first run would look like a folder that has lost its LATEST
+        if run.has(MANIFEST) and not manifest.backfill:
+            turn.confirm()
+            run.make_latest()
     for name, detail in report.failed_gates.items():
         log.warning("--force overrides the gate %s: %s", name, detail)
     log.info("published %s: %s vectors", run.folder, f"{manifest.nodes:,}")

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,15 +15,15 @@ import pyarrow.parquet as pq
 
 from psembed.errors import InputError, require
 from psembed.psserver.arrays import unit_rows
-from psembed.runs.layout import Run
+from psembed.runs.integrity import require_whole
+from psembed.runs.layout import REPORT, Run
+from psembed.runs.report import Report
 from psembed.runs.storage.places import LocalPlace, Place
 
 log = logging.getLogger(__name__)
 
 BLOCK_FLOATS = 4_000_000
 ABSENT = "absent"  # the column of `state` that is above 0 for a node which has left the graph, and is only retained
-
-TableName = Literal["embeddings", "state"]
 
 
 class RunReader:
@@ -35,16 +36,19 @@ class RunReader:
         self.keys = ["id", "type"] if self.typed else ["id"]
         columns = {role: column for column, role in manifest.vectors.items()}
         self.pair = columns.get("source", "vector"), columns.get("target", "vector")  # for an edge's two ends
+        self._checked: set[str] = set()
         self.directed = self.pair[0] != self.pair[1]
 
-    def table_folder(self, table: TableName) -> Place:
-        """The folder of a table's Parquet files. Every reader of those files asks for them here."""
+    def table_folder(self, table: str) -> Place:
+        """A folder or a file of the run, once it is known to be whole. Every reader of a run's files asks here."""
+        if table not in self._checked:
+            require_whole(self.run, self.manifest, table)
+            self._checked.add(table)
         return self.run.folder / table
 
-    def check_count(self, found: int) -> None:
-        """During an erasure, a run has more vectors than its manifest says. It never has fewer."""
-        promised = self.manifest.nodes
-        require(found >= promised, f"{self.run.folder} has {found:,} of its {promised:,} vectors")
+    @cached_property
+    def report(self) -> Report:
+        return Report.load(self.table_folder(REPORT))
 
     def check_type(self, node_type: str | None, types: Collection[str | None]) -> None:
         if node_type is not None:
@@ -64,8 +68,6 @@ class LocalVectors(RunReader):
 
     def __init__(self, out: str, run_id: str | None) -> None:
         super().__init__(Run.published(LocalPlace.of(out), run_id))
-        with self._files("embeddings") as files:
-            self.check_count(sum(pq.read_metadata(file).num_rows for file in files))
 
     def blocks(self, node_type: str | None = None) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
@@ -115,7 +117,7 @@ class LocalVectors(RunReader):
         return {(str(row["id"]), row.get("type")) for table in tables for row in table.to_pylist()}
 
     @contextmanager
-    def _files(self, table: TableName) -> Iterator[list[Path]]:
+    def _files(self, table: str) -> Iterator[list[Path]]:
         try:
             yield sorted(LocalPlace.of(self.table_folder(table).uri).path.glob("*.parquet"))
         except (pa.ArrowException, OSError) as error:

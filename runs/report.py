@@ -69,7 +69,6 @@ class Gate(Record):
 class RefreshFigures(Record):
     start: Start
     previous: str | None
-    memory: int  # refreshes for which the vectors will still score too well on held-out edges that they once trained on
     new: int = 0
     departed: int = 0
     retained: int = 0
@@ -98,6 +97,11 @@ class Report(InputSummary):
     refresh: RefreshFigures | None = None
     nights: list[HistoryPoint] = Field(default_factory=list)
     seconds: float = 0
+
+    @property
+    def all_edges(self) -> int:
+        """Trained on or held out, as the page and the gates count them."""
+        return self.edges + self.held_out_edges
 
     @property
     def failed_gates(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import quote
 
-from psembed.errors import InputError
+from psembed.errors import BusyError, InputError
 from psembed.psserver.files import replacing
 from psembed.runs.reader import LocalVectors
 
@@ -26,7 +26,7 @@ def export_word2vec(vectors: LocalVectors, path: Path, node_type: str | None, bi
 
     The vectors stream through, where gensim's writer would need them all in memory.
     """
-    count, escaped = sum(len(ids) for ids, _, _ in vectors.blocks(node_type)), 0
+    count, written, escaped = sum(len(ids) for ids, _, _ in vectors.blocks(node_type)), 0, 0
     numbers = " ".join(["%.9g"] * vectors.dim)
     is_stream = path.exists() and not path.is_file()  # a pipe or a device, which cannot be replaced
     try:
@@ -38,6 +38,9 @@ def export_word2vec(vectors: LocalVectors, path: Path, node_type: str | None, bi
                     escaped += "%" in name
                     values = row.tobytes() if binary else (numbers % tuple(row.tolist())).encode()
                     file.write(name.encode() + b" " + values + b"\n")
+                written += len(ids)
+            if written != count:
+                raise BusyError(f"{vectors.name} was changed while it was being read; try again")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     return count, escaped

@@ -22,7 +22,7 @@ def store_run(out, columns, *, name="night", absent=None, **manifest):
     """`columns` has `id`, perhaps `type`, and matrices."""
     keys = {key: columns[key] for key in ("id", "type") if key in columns}
     matrices = {key: list(np.asarray(matrix, np.float32)) for key, matrix in columns.items() if key not in keys}
-    tables = {"embeddings": keys | matrices} | ({} if absent is None else {"state": keys | {"absent": absent}})
+    tables = {"embeddings": keys | matrices, "state": keys | ({} if absent is None else {"absent": absent})}
     for folder, table in tables.items():
         (out / "runs" / name / folder).mkdir(parents=True)
         pq.write_table(pa.table(table), out / "runs" / name / folder / "part-0.parquet")

@@ -13,7 +13,7 @@ COMMANDS = {
     "search": ["lookalike", "recommend"],
     "evaluation": ["evaluate", "split"],
     "classifiers": ["fit", "predict"],
-    "runs": ["runs", "rollback", "prune", "erase"],
+    "runs": ["runs", "verify", "rollback", "prune", "erase"],
     "tier": ["coordinator", "server", "status"],
 }
 _MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names}

@@ -8,15 +8,28 @@ from typing import Any
 
 import click
 
+from psembed.pipeline.cli import console
 from psembed.pipeline.cli.flags import command
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.report.text import moment
+from psembed.pipeline.tasks import verifying
 from psembed.pipeline.tasks.rollback import roll_back
-from psembed.runs import catalogue
+from psembed.runs import catalogue, integrity, pruning
 from psembed.runs.catalogue import Entry
+from psembed.runs.layout import REPORT
 from psembed.runs.storage.places import LocalPlace, Place
 
 log = logging.getLogger(__name__)
+
+_FROM_MANIFEST = "created", "data_time", "nodes", "space", "previous"
+_UNKNOWN: dict[str, Any] = {
+    "run_id": None,
+    "status": "damaged",
+    **dict.fromkeys([*_FROM_MANIFEST, "start", "cosine", "auc"]),
+}
+_UNKNOWN |= {"failed_gates": [], "damage": None}
+_SCORE = "{:.3f}".format
+_SHOWN: dict[str, Any] = {"data_time": moment, "nodes": "{:,}".format, "start": str, "cosine": _SCORE, "auc": _SCORE}
 
 _out = click.argument("out")
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
@@ -37,30 +50,42 @@ def runs(out: str, as_json: bool) -> None:
     """List the runs in OUT, oldest first."""
     place = _open(out)
     catalogue.require_output(place)
-    rows = [_describe(found) for found in catalogue.entries(place)]
+    found = catalogue.survey(place)
+    rows = [_describe(one) for one in found.entries]
+    rows += [_UNKNOWN | {"run_id": name, "damage": problem} for name, problem in found.unreadable.items()]
     if as_json:
         click.echo("".join(json.dumps(row) + "\n" for row in rows), nl=False)
         return
     table = [["RUN", "STATUS", "DATA AS OF (UTC)", "NODES", "START", "COSINE", "AUC", "FAILED GATES"]]
     for row in rows:
-        scores = ["-" if row[name] is None else f"{row[name]:.3f}" for name in ("cosine", "auc")]
-        facts = [row["run_id"], row["status"], moment(row["data_time"]), f"{row['nodes']:,}", row["start"]]
-        table.append([*facts, *scores, ", ".join(row["failed_gates"])])
+        cells = ["-" if row[name] is None else show(row[name]) for name, show in _SHOWN.items()]
+        table.append([row["run_id"], row["status"], *cells, ", ".join(row["failed_gates"])])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    for row in rows:
+        if row["damage"]:
+            log.warning("run %s is damaged: %s", row["run_id"], row["damage"])
 
 
 def _describe(found: Entry) -> dict[str, Any]:
-    report = found.run.report()
-    return {
-        "run_id": found.run.id,
-        "status": found.status,
-        **{name: getattr(found.manifest, name) for name in ("created", "data_time", "nodes", "space", "previous")},
-        "start": report.refresh.start if report.refresh else "cold",
-        **{name: getattr(report.nights[-1], name) if report.nights else None for name in ("cosine", "auc")},
-        "failed_gates": list(report.failed_gates),
-    }
+    """The tables are checked by their sizes alone, which `verify` goes beyond."""
+    run, manifest = found.run, found.manifest
+    row = _UNKNOWN | {"run_id": run.id} | manifest.model_dump(include=set(_FROM_MANIFEST))
+    if problem := integrity.damage(run, manifest, read=False) or integrity.damage(run, manifest, REPORT):
+        return row | {"damage": problem}
+    report = run.report()
+    row |= report.nights[-1].model_dump(include={"cosine", "auc"}) if report.nights else {}
+    start = report.refresh.start if report.refresh else "cold"
+    return row | {"status": found.status, "start": start, "failed_gates": list(report.failed_gates)}
+
+
+@command
+@_out
+@click.option("--run-id", help="Check only this run.")
+def verify(out: str, run_id: str | None) -> None:
+    """Read every file of every run in OUT, and check it against the run's manifest. Exits with 2 if any is damaged."""
+    verifying.verify(_open(out), run_id, lambda line: click.echo(console.printable(line)))
 
 
 @command
@@ -78,7 +103,7 @@ def rollback(out: str, to: str | None, force: bool) -> None:
 @_dry_run
 def prune(out: str, keep: int, dry_run: bool) -> None:
     """Remove the old runs in OUT and print their ids. The live run always stays."""
-    for name in catalogue.prune(_open(out), keep, dry_run=dry_run):
+    for name in pruning.prune(_open(out), keep, dry_run=dry_run):
         click.echo(name)
 
 
@@ -92,13 +117,6 @@ def erase(out: str, ids: str, node_type: str | None, encoding: str, dry_run: boo
     """Rewrite every run in OUT without these nodes. This cannot be undone."""
     from psembed.pipeline.tasks import erasing
     from psembed.spark_jobs.engine.hadoop import locate
-    from psembed.spark_jobs.sources.id_lists import read_id_list
 
     spark = spark_for()
-    listed = read_id_list(spark, ids, encoding, "erased")
-    try:
-        counts = erasing.erase(locate(spark, out), listed.select("erased"), node_type, dry_run)
-    finally:
-        listed.unpersist()
-    for name, count in counts.items():
-        log.info("run %s: %s nodes %s", name, f"{count:,}", "would be erased" if dry_run else "erased")
+    erasing.erase(spark, locate(spark, out), ids, encoding, node_type, dry_run)

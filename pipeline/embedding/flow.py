@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 from rich.console import Console
 
-from psembed.errors import require
+from psembed.errors import PsembedError, require
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.embedding.ingest import Request, ingest
 from psembed.pipeline.embedding.training import training_attempts
@@ -22,9 +22,10 @@ from psembed.pipeline.report import write_report
 from psembed.pipeline.settings.algorithms import stored_config
 from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.machine import release
-from psembed.runs import catalogue, locks, publish
-from psembed.runs.layout import MANIFEST, Run, new_run_id, timestamp
+from psembed.runs import catalogue, integrity, locks, publish
+from psembed.runs.layout import HOLDOUT, MANIFEST, PAGE, REPORT, Run, new_run_id, timestamp
 from psembed.runs.manifest import FORMAT, Manifest
+from psembed.runs.pruning import prune
 from psembed.runs.report import HistoryPoint, Report
 from psembed.runs.storage.leases import Lease
 from psembed.spark_jobs.engine.executors import check_shared
@@ -52,10 +53,15 @@ def make_run(
             seed = (settings.seed + (previous.manifest.refreshes + 1 if previous else 0)) % 2**63
             with open_context(spark, settings.model_copy(update={"seed": seed}), terminal) as context:
                 report, manifest = _build(context, request, run, previous, began)
+            manifest.files = integrity.seal(run.folder)
             report.seconds, manifest.config = round(time.time() - began, 3), stored_config(settings)
             _publish(run, report, manifest, previous, request.refresh and settings.force, claim)
-    if request.refresh and settings.keep and (removed := catalogue.prune(run.out, settings.keep, spare=[run.id])):
-        log.info("pruned %s", ", ".join(removed))
+    if request.refresh and settings.keep:
+        try:
+            if removed := prune(run.out, settings.keep, just_made=run.id):
+                log.info("pruned %s", ", ".join(removed))
+        except (PsembedError, OSError) as error:  # the run is published, and a scheduler must not take it for failed
+            log.warning("older runs were not pruned: %s", error)
     return run
 
 
@@ -63,12 +69,13 @@ def _begin(run: Run, request: Request, settings: Settings, began: float) -> tupl
     """The run that a refresh follows, and the settings with what they inherit from it."""
     with locks.publishing_lease(run.out):
         previous = previous_run.choose_previous(run.out, settings) if request.refresh else None
-        locks.record_attempt(run, locks.Attempt(began, previous.run.id if previous else None))
+        locks.record_attempt(run, locks.Attempt(began=began, previous=previous.run.id if previous else None))
     if request.refresh:
         log.info(f"following run {previous.run.id}" if previous else "no run is live yet, so this one starts cold")
         settings = previous_run.inherit(settings, previous.manifest.config if previous else {})
     if previous:
         previous_run.require_compatible(settings, previous)
+        integrity.require_whole(previous.run, previous.manifest)
     return previous, settings
 
 
@@ -78,8 +85,10 @@ def _build(
     """Read, hold out, prepare, train, align, write and check. Only a refresh has a `previous` run."""
     spark, settings, warm, before = context.spark, context.settings, None, None
     check_shared(spark, run.checkpoints)
-    if previous and not (settings.cold or previous.later):
-        warm = WarmStart(_table(spark, previous.run, "state"), run.checkpoints, zlib.crc32(previous.run.id.encode()))
+    if previous and previous.lends_state(settings):
+        warm = WarmStart(
+            read_parquet(spark, previous.run.folder / "state"), run.checkpoints, zlib.crc32(previous.run.id.encode())
+        )
 
     with ExitStack() as prepared:
         with context.stage("ingest"):
@@ -88,7 +97,7 @@ def _build(
             share = sample_share(max(algorithm.summary.nodes, previous.manifest.nodes if previous else 0), settings.dim)
             wanted = held.nodes if held else NO_NODES
             if previous:
-                vectors = _table(spark, previous.run, "embeddings")
+                vectors = read_parquet(spark, previous.run.folder / "embeddings")
                 before = inspect(vectors, list(previous.manifest.vectors), share, wanted)
         for attempt in training_attempts(context, algorithm, run, warm):
             with attempt as job:
@@ -97,21 +106,24 @@ def _build(
                     if before and model.start != "warm":
                         model = align(model, before, settings.dim)
                     locks.clear(run)
-                    write_parquet(model.embeddings, run.folder / "embeddings")
-                    write_parquet(with_absence(model.state), run.folder / "state")
+                    write_parquet(model.embeddings, run.folder / "embeddings", dim=settings.dim)
+                    write_parquet(with_absence(model.state), run.folder / "state", dim=settings.dim)
 
     when = previous_run.data_time(settings, newest_edge, began)
     report = Report(**algorithm.summary.as_dict(), stages={}, training=model.training, tier=job.tier_figures())
-    report.nights = [HistoryPoint(run_id=run.id, data_time=when.data_time, nodes=report.nodes, edges=report.edges)]
+    report.held_out_edges = len(held.edges) if held else 0
+    report.nights = [HistoryPoint(run_id=run.id, data_time=when.data_time, nodes=report.nodes, edges=report.all_edges)]
     with context.stage("check"):
-        seen = inspect(_table(spark, run, "embeddings"), list(model.vectors), share, wanted)
+        seen = inspect(read_parquet(spark, run.folder / "embeddings"), list(model.vectors), share, wanted)
         checks.check_alone(report, seen, model, held, settings)
         if request.refresh:
-            report.refresh = checks.describe_start(model, held, previous)
+            report.refresh = checks.describe_start(model, previous)
         if previous and before:
             checks.check_against(report, seen, model, held, settings, previous, before)
             comparable = model.start != "cold" and previous.manifest.vectors == model.vectors and not previous.later
             _retain(spark, report, run, previous, settings, comparable)
+    if held:
+        held.history.save(run.folder / HOLDOUT)
     report.stages = context.stage.figures
 
     follows = previous.manifest if previous and model.start != "cold" else None
@@ -161,7 +173,8 @@ def _publish(
             manifest.backfill = bool(older or (previous and previous.backfill))
         manifest.created = timestamp(time.time())
         claim.confirm()
-        write_report(run, report, manifest)
+        write_report(run.folder, report, manifest)
+        manifest.files = (manifest.files or {}) | integrity.describe(run.folder, [REPORT, PAGE])
         publish.commit(run, manifest, report, turn)
     if manifest.backfill and live:
         log.warning("LATEST stays at run %s, whose data is newer", live.run.id)
@@ -175,10 +188,5 @@ def _require_same_run(run: Run, request: Request, settings: Settings) -> Manifes
     stored = manifest.as_dict() | manifest.config
     changed = [name for name, value in asked.items() if stored.get(name, value) != value]
     require(not changed, f"run {run.id} is published, and differs in: {', '.join(changed)}; choose another --run-id")
+    integrity.require_whole(run, manifest)
     return manifest
-
-
-def _table(spark: SparkSession, run: Run, name: str) -> DataFrame:
-    files = (run.folder / name).names()
-    require(any(file.endswith(".parquet") for file in files), f"{run.folder / name} has lost its files")
-    return read_parquet(spark, run.folder / name)

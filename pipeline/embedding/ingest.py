@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.algorithms.base import Algorithm
 from psembed.pipeline.algorithms.sequences import OwnSequences
-from psembed.pipeline.refresh.previous_run import PreviousRun, require_same_typing
+from psembed.pipeline.refresh.previous_run import PreviousRun, holdout_history, require_same_typing
 from psembed.pipeline.settings.schema import Settings
 from psembed.runs.report import InputSummary
 from psembed.spark_jobs.refresh.holdout import HeldOut, hold_out
@@ -52,6 +52,7 @@ def ingest(
         algorithm = OwnSequences(read_walks(spark, request.inputs), ", ".join(request.inputs), settings)
         held = newest_edge = None
     else:
+        warm = previous and previous.lends_state(settings)
         kind, held = ALGORITHMS[settings.algorithm], None
         with ExitStack() as cached:
             table = read_edges(spark, request.source, settings, ends_differ=kind.reads_ratings)
@@ -62,7 +63,7 @@ def ingest(
                 require_same_typing(table, table.typed or kind.reads_ratings, previous)
             table = kind.select_edges(table, settings)  # first, so that holding out leaves each node a usable edge
             if request.refresh and settings.gate_holdout and kind.predicts_edges:
-                table, held = hold_out(table, settings.gate_holdout)
+                table, held = hold_out(table, settings.gate_holdout, holdout_history(previous if warm else None))
             algorithm, newest_edge = kind(table, settings), table.latest_time
     for line in _describe(algorithm.summary):
         say(line)

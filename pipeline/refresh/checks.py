@@ -4,7 +4,7 @@ import numpy as np
 
 from psembed.pipeline.algorithms.base import Model
 from psembed.pipeline.refresh import gates
-from psembed.pipeline.refresh.previous_run import PreviousRun
+from psembed.pipeline.refresh.previous_run import PreviousRun, holdout_history
 from psembed.pipeline.report.sample import describe_sample
 from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.arrays import unit_rows
@@ -13,7 +13,6 @@ from psembed.spark_jobs.refresh.holdout import HeldOut
 from psembed.spark_jobs.refresh.inspection import Inspection
 
 HISTORY_SHOWN = 60  # runs
-MEMORY = 3  # refreshes for which vectors still score too well on the held-out edges that a run once trained on
 
 
 def check_alone(report: Report, seen: Inspection, model: Model, held: HeldOut | None, settings: Settings) -> None:
@@ -25,7 +24,7 @@ def check_alone(report: Report, seen: Inspection, model: Model, held: HeldOut | 
     report.sample = describe_sample(seen, model.metric)
     point.norm = model.training.length or gates.typical_length(seen.vectors["vector"])
     if held:
-        report.held_out_edges, scores = len(held.edges), _scores(held, model, seen)
+        scores = _scores(held, model, seen)
         report.gates.append(gates.auc(scores, settings.min_auc))
         point.auc = scores.auc()[0] if scores.enough else None
 
@@ -58,7 +57,9 @@ def check_against(
         gates.size(now, then, name, settings.max_shrink),
         gates.drift(*seen.shared_with(before), limit, new_share, point.norm / norm if point.norm and norm else None),
     ]
-    if held and (_memory(earlier) or before.vectors.keys() != seen.vectors.keys()):
+    if held and (
+        holdout_history(previous).has_trained(held.pairs).any() or before.vectors.keys() != seen.vectors.keys()
+    ):
         why = f"run {name} learnt from edges that are held out here, or has other kinds of vectors"
         report.gates.append(gates.skipped("auc change", why))
     elif held:
@@ -68,12 +69,10 @@ def check_against(
         report.gates.append(gates.rmse(report.training.held_out_rmse, earlier.training.held_out_rmse))
 
 
-def describe_start(model: Model, held: HeldOut | None, previous: PreviousRun | None) -> RefreshFigures:
-    memory = max(0, _memory(previous.run.report()) - 1) if previous and model.start == "warm" else 0
+def describe_start(model: Model, previous: PreviousRun | None) -> RefreshFigures:
     return RefreshFigures(
         start=model.start,
         previous=previous.run.id if previous and model.start != "cold" else None,
-        memory=memory if held else MEMORY,
         **model.training.model_dump(include={"changed", "share_of_cold"}, exclude_unset=True),
     )
 
@@ -92,10 +91,6 @@ def _scores(held: HeldOut, model: Model, vectors: Inspection, *among: Inspection
     return gates.Scores(score(held.edges), score(held.non_edges))
 
 
-def _memory(report: Report) -> int:
-    return report.refresh.memory if report.refresh else MEMORY
-
-
 def _sizes(report: Report) -> dict[str, int]:
     kept = report.rows.used + report.rows.merged + report.rows.dropped.get("held_out", 0)
-    return {"nodes": report.nodes, "edges": report.edges + report.held_out_edges, "rows": kept}
+    return {"nodes": report.nodes, "edges": report.all_edges, "rows": kept}

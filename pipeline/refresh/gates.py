@@ -97,7 +97,9 @@ def drift(own: np.ndarray, previous: np.ndarray, limit: float, new_share: float,
 def auc(own: Scores, least: float) -> Gate:
     """This and `auc_change` fail only by over two standard errors, so that a small graph's noise fails neither."""
     if not own.enough:
-        return skipped("auc", f"{len(own.edges)} edges are held out, and an AUC needs {FEWEST_EDGES}")
+        return skipped(
+            "auc", f"{len(own.edges)} edges that no earlier run trained on are held out; an AUC needs {FEWEST_EDGES}"
+        )
     value, error = own.auc()
     detail = (
         f"{value:.3f} (standard error {error:.3f}) on {len(own.edges):,} held-out edges against non-edges of the "

@@ -7,11 +7,12 @@ from psembed.errors import BusyError, require
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.settings.algorithms import all_settings, load_settings
 from psembed.pipeline.settings.schema import Settings
-from psembed.runs import catalogue
+from psembed.runs import catalogue, integrity
 from psembed.runs.catalogue import Entry, has_older_data
-from psembed.runs.layout import WITHDRAWN, Run, latest_id
+from psembed.runs.layout import HOLDOUT, WITHDRAWN, Run, latest_id
 from psembed.runs.manifest import DataTime, Manifest
 from psembed.runs.storage.places import Place
+from psembed.spark_jobs.refresh.holdout import UNTRAINED, HoldoutHistory
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.times import Period, instant
@@ -25,17 +26,22 @@ class PreviousRun(NamedTuple):
     backfill: bool = False  # the flags say that the live run has newer data than the refresh
     later: bool = False  # this run too has newer data, so the refresh takes its space and nothing else
 
+    def lends_state(self, settings: Settings) -> bool:
+        """Whether the refresh may start warm from it."""
+        return not (settings.cold or self.later)
+
 
 def choose_previous(out: Place, settings: Settings) -> PreviousRun | None:
     """The live run. For a backfill, the newest run in the same space whose data is no later than the backfill's."""
+    catalogue.require_latest_unless_new(out)
     if latest_id(out) is None:
         return None
     live = Run.published(out)  # refuses a LATEST that names no run: a cold start would break the space unasked
     manifest, horizon = live.manifest(), _horizon(settings)
     if not (horizon and has_older_data(horizon, manifest)):
         return PreviousRun(live, manifest)
-    related = [one for one in catalogue.entries(out) if one.good and one.manifest.space == manifest.space]
-    if earlier := [one for one in related if one.manifest.data_time <= horizon.data_time]:
+    related = [one for one in catalogue.survey(out).entries if one.good and one.manifest.space == manifest.space]
+    if earlier := [one for one in related if one.manifest.data_time <= horizon.data_time and _whole(one)]:
         chosen = max(earlier, key=lambda one: one.age)
         return PreviousRun(chosen.run, chosen.manifest, backfill=True)
     return PreviousRun(live, manifest, backfill=True, later=True)
@@ -83,6 +89,19 @@ def require_still_current(previous: PreviousRun | None, live: Entry | None) -> N
     # An interrupted rollback leaves a run both withdrawn and live.
     if previous and previous.run.has(WITHDRAWN) and not (live and live.run.id == previous.run.id):
         raise BusyError(f"run {previous.run.id}, which this refresh follows, was rolled back meanwhile; run it again")
+
+
+def holdout_history(previous: PreviousRun | None) -> HoldoutHistory:
+    """What the previous run's vectors may have trained on. Of a run that kept no record, that is every edge."""
+    if previous is None:
+        return UNTRAINED
+    if HOLDOUT not in (previous.manifest.files or {}):
+        return HoldoutHistory(format=1, share=0, trained=[])
+    return HoldoutHistory.load(previous.run.folder / HOLDOUT)
+
+
+def _whole(found: Entry) -> bool:
+    return not integrity.damage(found.run, found.manifest, read=False)
 
 
 def _horizon(settings: Settings) -> DataTime | None:

@@ -6,15 +6,26 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 
 from psembed.pipeline.report import charts, text
-from psembed.runs.layout import REPORT, Run
+from psembed.runs import integrity
+from psembed.runs.layout import PAGE, REPORT, Run
 from psembed.runs.manifest import Manifest
 from psembed.runs.report import Report
+from psembed.runs.storage.places import Place
 
 
-def write_report(run: Run, report: Report, manifest: Manifest) -> None:
+def write_report(folder: Place, report: Report, manifest: Manifest) -> None:
     """Write `report.json` and its page."""
-    report.save(run.folder / REPORT)
-    (run.folder / "report.html").replace(render(report.as_dict(), manifest.as_dict()))
+    report.save(folder / REPORT)
+    (folder / PAGE).replace(render(report.as_dict(), manifest.as_dict()))
+
+
+def rewrite_report(run: Run, report: Report, manifest: Manifest) -> None:
+    """Replace those of a run that has a manifest already, and update that."""
+    drafts = run.folder / ".drafts"
+    drafts.make_folder()
+    write_report(drafts, report, manifest)
+    integrity.replace_files(run, manifest, drafts, {name: name for name in (REPORT, PAGE)})
+    drafts.remove()
 
 
 def render(report: dict[str, Any], manifest: dict[str, Any]) -> str:

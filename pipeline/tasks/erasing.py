@@ -6,82 +6,128 @@ from functools import reduce
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import require
-from psembed.pipeline.report import write_report
-from psembed.runs import catalogue, locks
+from psembed.pipeline.report import rewrite_report
+from psembed.runs import catalogue, integrity, locks
 from psembed.runs.catalogue import Entry
-from psembed.runs.layout import MANIFEST, REJECTED, Run
+from psembed.runs.layout import Run
 from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
-from psembed.spark_jobs.refresh.erasure import Erasure
-from psembed.spark_jobs.refresh.retention import TABLES
+from psembed.spark_jobs.engine.parquet import read_parquet
+from psembed.spark_jobs.refresh.erasure import Erasure, names_node
+from psembed.spark_jobs.sources.id_lists import read_id_list
 
 log = logging.getLogger(__name__)
 
 
-def erase(out: Place, ids: DataFrame, node_type: str | None, dry_run: bool = False) -> dict[str, int]:
-    """Returns the nodes erased from each run. `ids` has the text column `erased`."""
+def erase(spark: SparkSession, out: Place, path: str, encoding: str, node_type: str | None, dry_run: bool) -> None:
+    """Clean every whole run of the nodes listed at `path`, and then fail if anything in `out` may still hold them."""
     catalogue.require_output(out)
-    with locks.publishing_lease(out) as turn, ExitStack() as leases:
-        begun = [Run(out, name) for name in locks.unfinished(out)]
-        for run in begun:  # one at work has read the nodes already, and would publish them again
-            leases.enter_context(locks.run_lease(run))
-        found = catalogue.entries(out)
-        require(found, f"{out} holds no whole run")
-        typed = [one for one in found if node_type is None or one.manifest.typed]
-        require(typed, f"the nodes in {out} have no types; leave out --type")
-        plans = [(one, [Erasure(one.run.folder / name, ids, node_type) for name in TABLES]) for one in typed]
-        for one, (vectors, _) in plans:
-            require(
-                vectors.hits < vectors.rows, f"these are all the nodes of run {one.run.id}; delete that run instead"
-            )
-        _warn_of_unknown(ids, [vectors for _, (vectors, _) in plans], node_type)
+    with locks.publishing_lease(out) as turn, ExitStack() as held:
+        begun = [Run(out, name) for name in (out / "checkpoints").names() if locks.is_unfinished(Run(out, name))]
+        for run in begun:  # one in progress has read the nodes already, and would publish them again
+            held.enter_context(locks.run_lease(run))
+        found = catalogue.survey(out)
+        left = found.unreadable | {one.run.id: integrity.damage(one.run, one.manifest) for one in found.entries}
+        whole = [one for one in found.entries if not left[one.run.id]]
+        require(whole, f"{out} holds no whole run to erase from; `psembed verify` says what is wrong")
+        known = reduce(DataFrame.union, (_ids_of(spark, one) for one in whole))
+        listed = read_id_list(spark, path, encoding, known, strict=True)
+        held.callback(listed.unpersist)
+        ids = _with_type(listed, node_type, any(one.manifest.typed for one in whole), out)
+        plans = [(one, _plan(one, ids)) for one in whole]
+        _warn_of_unknown(ids, [tables[0] for _, tables in plans])
         if not dry_run:
-            for run in begun:
-                if run not in (one.run for one in found):
+            for run in {*begun, *found.half_removed}:
+                if run.id not in left:
                     locks.clear(run)
                     log.info("removed the unfinished run %s", run.id)
-                locks.unmark(run)
-            for one, tables in plans:
+                if run in begun:
+                    locks.unmark(run)
+        for one, tables in plans:
+            if not dry_run:
                 turn.confirm()
-                _erase_from(one, tables, ids, node_type)
-    return {one.run.id: tables[0].hits for one, tables in plans}
+                _erase_from(one, tables, ids)
+            log.info(f"run {one.run.id}: {tables[0].hits:,} nodes {'would be erased' if dry_run else 'erased'}")
+        problems = [f"run {name} ({problem})" for name, problem in left.items() if problem]
+        problems += _unknown_folders(out, {*left, *(run.id for run in (*begun, *found.half_removed))}, begun)
+    require(
+        not problems,
+        f"these could not be cleaned, and may still hold the nodes: {'; '.join(problems)}. Delete or restore them, "
+        "and erase again",
+    )
 
 
-def _warn_of_unknown(ids: DataFrame, tables: list[Erasure], node_type: str | None) -> None:
+def _ids_of(spark: SparkSession, found: Entry) -> DataFrame:
+    return read_parquet(spark, found.run.folder / "embeddings").select(F.col("id").cast("string"))
+
+
+def _with_type(listed: DataFrame, node_type: str | None, typed: bool, out: Place) -> DataFrame:
+    """`erased` and `erased_type`, which is null for an id that goes in every type."""
+    own = listed.agg(F.min("type"), F.max("type")).collect()[0]
+    require(typed or node_type is None, f"the nodes in {out} have no types; leave out --type")
+    require(typed or own[0] is None, f"the nodes in {out} have no types, and the list has a column of them; remove it")
+    require(
+        node_type is None or set(own) <= {None, node_type},
+        f"the list's column of types disagrees with --type {node_type}; leave out one of them",
+    )
+    return listed.select(F.col("id").alias("erased"), F.coalesce("type", F.lit(node_type)).alias("erased_type"))
+
+
+def _plan(found: Entry, ids: DataFrame) -> list[Erasure]:
+    """One for each of the run's tables, the vectors first."""
+    files = found.manifest.files or {}
+    tables = dict.fromkeys(
+        [*integrity.TABLES, *(name.partition("/")[0] for name in files if name.endswith(".parquet"))]
+    )
+    plans = [Erasure(found.run.folder, name, ids) for name in tables]
+    require(plans[0].hits < plans[0].rows, f"these are all the nodes of run {found.run.id}; delete that run instead")
+    return plans
+
+
+def _warn_of_unknown(ids: DataFrame, tables: list[Erasure]) -> None:
     """An id that is spelt otherwise than in the runs would be taken for erased."""
-    unknown = ids.join(reduce(DataFrame.union, (table.found for table in tables)), "erased", "anti")
-    count, example = unknown.agg(F.count("*"), F.min("erased")).collect()[0]
+    unknown = ids.subtract(reduce(DataFrame.union, (table.found for table in tables)))
+    count, example = unknown.agg(F.count("*"), F.min(F.struct(*ids.columns))).collect()[0]
     if count:
-        typed = f" with the type {node_type!r}" if node_type else ""
-        log.warning(
-            "no run holds %s of the %s ids%s, such as %r", f"{count:,}", f"{ids.count():,}", typed, example[:80]
-        )
+        typed = f" with the type {example[1]!r}" if example[1] else ""
+        log.warning(f"no run holds {count:,} of the {ids.count():,} ids, such as {example[0][:80]!r}{typed}")
 
 
-def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame, node_type: str | None) -> None:
-    """The manifest's count falls first: readers accept more rows than it promises, and never fewer."""
-    run, name, vectors = found.run, REJECTED if found.status == "rejected" else MANIFEST, tables[0]
+def _unknown_folders(out: Place, runs: set[str], begun: list[Run]) -> list[str]:
+    """Those with Parquet files that belong to no run, such as a renamed one. A user's notes are no concern."""
+    folders = [out / "runs" / name for name in (out / "runs").names() if name not in runs]
+    folders += [out / "checkpoints" / name for name in (out / "checkpoints").names() if Run(out, name) not in begun]
+    return [f"{folder} (not a run)" for folder in folders if any(name.endswith(".parquet") for name in folder.sizes())]
+
+
+def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame) -> None:
+    """The report goes first, since only the tables tell a second call that this one was interrupted."""
+    run, manifest = found.run, found.manifest
+    for name in run.folder.names():
+        if name.startswith("."):  # a draft of a report that a crash left
+            (run.folder / name).remove()
     if not any(table.hits for table in tables):
         return
-    found.manifest.nodes = vectors.rows - vectors.hits
-    found.manifest.save(run.folder / name)
-    write_report(run, _without(run.report(), ids, node_type), found.manifest)
+    rewrite_report(run, _without(run.report(), ids), manifest)
+    manifest.nodes = tables[0].rows - tables[0].hits  # first, since a reader accepts more rows and never fewer
     locks.mark(run)
-    for table in reversed(tables):  # the state first: a refresh expects a vector for each of its rows
-        table.carry_out(run.checkpoints / "erasure")
+    for table in reversed(tables):  # the vectors last, since a refresh expects one for each row of the state
+        drafts = run.checkpoints / "erasure"
+        integrity.replace_files(run, manifest, drafts, table.write_rest(drafts))
     locks.unmark(run)
 
 
-def _without(report: Report, ids: DataFrame, node_type: str | None) -> Report:
+def _without(report: Report, ids: DataFrame) -> Report:
     lists: list[list[Any]] = [report.hubs]
     if sample := report.sample:
         lists += [sample.map, sample.neighbours, *(node.nearest for node in sample.neighbours)]
-    named = pa.table({"erased": pa.array({str(node.id) for nodes in lists for node in nodes}, pa.string())})
-    erased = {row.erased for row in ids.sparkSession.createDataFrame(named).join(ids, "erased", "semi").collect()}
+    rows = [{"id": str(node.id), "type": node.type} for nodes in lists for node in nodes]
+    named = ids.sparkSession.createDataFrame(pa.Table.from_pylist(rows, pa.schema({"id": "string", "type": "string"})))
+    erased = set(map(tuple, named.join(ids, names_node(named, "id", "type"), "semi").collect()))
     for nodes in lists:
-        nodes[:] = [node for node in nodes if not (str(node.id) in erased and node_type in (None, node.type))]
+        nodes[:] = [node for node in nodes if (str(node.id), node.type) not in erased]
     return report

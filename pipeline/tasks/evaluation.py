@@ -40,7 +40,7 @@ def classify_nodes(sample: Labelled, share: float, splits: int, same_length: boo
 def predict_links(
     vectors: RunVectors, training: Sequence[str], test: Sequence[str], settings: SourceSettings, seed: int
 ) -> dict[str, Any]:
-    report = vectors.run.report()
+    report = vectors.report
     # Without its `until`, the run's own input is a test set: the edges that came later.
     testing = settings.model_copy(update=dict.fromkeys(["table", "sql", "until", "half_life"]))
     with ExitStack() as tables:
@@ -68,7 +68,7 @@ def _check_is_input(vectors: RunVectors, table: EdgeTable) -> None:
     if vectors.manifest.command == "train":
         log.warning("%s trained on walks; taking it on trust that they came from %s", vectors.name, table.name)
         return
-    rows = vectors.run.report().rows
+    rows = vectors.report.rows
     had = rows.read - sum(rows.dropped.get(reason, 0) for reason in {*table.dropped, "from_until_on"})
     require(
         table.rows_kept == had,

@@ -1,12 +1,19 @@
 """A `Place` is a file or a folder on any storage. The local kind is here, and Hadoop's is in `spark_jobs.engine`."""
 
+import os
 import re
 import shutil
+import zlib
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from psembed.errors import InputError, require
 from psembed.psserver.files import replace_text
@@ -27,6 +34,18 @@ class Place(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """What a folder holds; nothing if it is absent, and a file's own name."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file below a folder, by its path from there. Nothing if the folder is absent."""
+
+    @abstractmethod
+    def checksums(self, paths: list[str]) -> dict[str, int]:
+        """The CRC-32 of these files below a folder."""
+
+    @abstractmethod
+    def row_counts(self, paths: list[str]) -> dict[str, int]:
+        """The rows of these Parquet files below a folder. Raises InputError for one that is not Parquet."""
 
     @abstractmethod
     def read(self) -> bytes: ...
@@ -81,6 +100,32 @@ class LocalPlace(Place):
 
     def names(self) -> list[str]:
         return [self.path.name] if self.path.is_file() else [path.name for path in self.path.glob("*")]
+
+    def sizes(self) -> dict[str, int]:
+        files = (Path(folder, name) for folder, _, names in os.walk(self.path, followlinks=True) for name in names)
+        sizes = {}
+        for file in files:
+            with suppress(FileNotFoundError):  # removed meanwhile, or a broken link
+                sizes[file.relative_to(self.path).as_posix()] = file.stat().st_size
+        return sizes
+
+    def checksums(self, paths: list[str]) -> dict[str, int]:
+        def checksum(path: str) -> int:
+            with (self.path / path).open("rb") as file:
+                return reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(1 << 20), b""), 0)
+
+        with ThreadPoolExecutor() as threads:
+            return dict(zip(paths, threads.map(checksum, paths), strict=True))
+
+    def row_counts(self, paths: list[str]) -> dict[str, int]:
+        counts = {}
+        for path in paths:
+            with (self.path / path).open("rb") as file:
+                try:
+                    counts[path] = pq.read_metadata(file).num_rows
+                except (pa.ArrowException, OSError):
+                    raise InputError(f"{path} is not a whole Parquet file") from None
+        return counts
 
     def read(self) -> bytes:
         return self.path.read_bytes()

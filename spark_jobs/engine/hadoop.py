@@ -1,18 +1,22 @@
 """Files and folders on any file system that Hadoop knows, reached through Spark's JVM."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
-from pyspark.sql import SparkSession
+from pyspark.sql import Column, SparkSession
+from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
 from psembed.runs.storage.places import LocalPlace, Place
+from psembed.spark_jobs.engine.parquet import literal_path
 
 # On these, an object appears whole when it is closed, and a rename is a copy and a delete.
 _OBJECT_STORES = {"s3", "s3a", "s3n", "gs", "oss", "cosn"}
@@ -39,6 +43,37 @@ class HadoopPlace(Place):
 
     def names(self) -> list[str]:
         return [found.getPath().getName() for found in self._files.listStatus(self._path)] if self.exists() else []
+
+    def sizes(self) -> dict[str, int]:
+        sizes, listing = {}, self._files.listFiles(self._path, True) if self.exists() else None
+        while listing and listing.hasNext():
+            file = listing.next()
+            sizes[self._below(file.getPath().toString())] = file.getLen()
+        return sizes
+
+    def checksums(self, paths: list[str]) -> dict[str, int]:
+        """On the executors. Spark gives no row for an empty file."""
+        return self._by_file("binaryFile", paths, F.first(F.crc32("content")))
+
+    def row_counts(self, paths: list[str]) -> dict[str, int]:
+        try:
+            return self._by_file("parquet", paths, F.count("*"))
+        except (Py4JJavaError, PySparkException) as error:
+            if not re.search("not a Parquet file|CANNOT_READ_FILE_FOOTER", str(error)):
+                raise
+            raise InputError(f"{self} has a file that is not whole Parquet") from None
+
+    def _by_file(self, form: str, paths: list[str], value: Column) -> dict[str, int]:
+        if not paths:
+            return {}
+        reader = self._spark.read.format(form)
+        reader = reader.schema("unused int") if form == "parquet" else reader  # the tables' columns differ
+        files = reader.load([literal_path(self / path) for path in paths]).groupBy("_metadata.file_path").agg(value)
+        return dict.fromkeys(paths, 0) | {self._below(unquote(uri)): found for uri, found in files.collect()}
+
+    def _below(self, uri: str) -> str:
+        """A file's path from this folder. Hadoop spells a URI's scheme and authority in several ways."""
+        return re.sub(r"^[^:/]+:(//[^/]*)?", "", uri).removeprefix(self._path.toUri().getPath()).lstrip("/")
 
     def read(self) -> bytes:
         with closing(self._files.open(self._path)) as stream:

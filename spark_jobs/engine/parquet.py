@@ -7,22 +7,38 @@ from pyspark.sql import DataFrame, SparkSession
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.tasks import task_errors
 
+# A file's checksum is computed in one task's memory. A row's ids and numbers are taken to fit ROW_BYTES.
+MAX_FILE_BYTES, ROW_BYTES = 128 << 20, 64
+
 
 def write_parquet(
-    frame: DataFrame, folder: Place, *, floats: bool = True, append: bool = False, one_file_for: str | None = None
+    frame: DataFrame,
+    folder: Place,
+    *,
+    floats: bool = True,
+    append: bool = False,
+    one_file_for: str | None = None,
+    dim: int = 0,
 ) -> None:
     """Write a new folder, or add to one. With `floats`, skip the dictionary and compression, which only cost time.
 
     `one_file_for` is a column that `frame` is partitioned by. Each of its values gets a subfolder with a single file.
+    `dim` is that of the vectors in a row, which holds up to three.
     """
     options = {"compression": "none", "parquet.enable.dictionary": "false"} if floats else {}
     writer = frame.write.options(**options).mode("append" if append else "error")
     if one_file_for:
         writer = writer.partitionBy(one_file_for).option("maxRecordsPerFile", 0)
+    else:
+        writer = writer.option("maxRecordsPerFile", MAX_FILE_BYTES // (ROW_BYTES + 12 * dim))
     with task_errors():
         writer.parquet(folder.uri)
 
 
 def read_parquet(spark: SparkSession, folder: Place) -> DataFrame:
+    return spark.read.parquet(literal_path(folder))
+
+
+def literal_path(place: Place) -> str:
     """Hadoop takes a path to read for a pattern, so its special characters are escaped."""
-    return spark.read.parquet(re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", folder.uri))
+    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", place.uri)

@@ -4,23 +4,45 @@ Nodes appear here as the hashes of their keys. The edges are a sample of bounded
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from psembed.runs.manifest import Record
 from psembed.spark_jobs.graph.numbering import key_hash, node_key
 from psembed.spark_jobs.sources.edges import EdgeTable
 
 WANTED_EDGES, MOST_EDGES = 400, 20_000
 LARGEST_SHARE = 0.05  # to which a small graph's share rises, for WANTED_EDGES
 NON_EDGES_EACH = 4
+MOST_REMEMBERED = 5 * MOST_EDGES  # drawn pairs that were trained on; those that left the graph longest ago go first
+_DRAWS = 2**40
+
+
+class HoldoutHistory(Record):
+    """`holdout.json`: the pairs that vectors have never trained on, which alone may be held out from a warm start.
+
+    They are the pairs whose hashes are drawn at `share`, except those in `trained`.
+    """
+
+    format: Literal[1]
+    share: float
+    trained: list[int]
+
+    def has_trained(self, pairs: np.ndarray) -> np.ndarray:
+        return (pairs & _DRAWS - 1 >= int(self.share * _DRAWS)) | np.isin(pairs, np.array(self.trained, np.int64))
+
+
+UNTRAINED = HoldoutHistory(format=1, share=1, trained=[])
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    share: float
+    history: HoldoutHistory  # as it is after this run
+    pairs: np.ndarray  # the hash of each edge's two ends
     edges: np.ndarray  # int64 [edge, (source, destination)]
     non_edges: np.ndarray
 
@@ -34,8 +56,11 @@ def share_for(pairs: int, asked: float) -> float:
     return min(max(asked, min(LARGEST_SHARE, WANTED_EDGES / pairs)), MOST_EDGES / pairs)
 
 
-def hold_out(table: EdgeTable, asked: float) -> tuple[EdgeTable, HeldOut]:
-    """The table without a share of its pairs of nodes, chosen by a hash of the two ids. No node loses its last edge."""
+def hold_out(table: EdgeTable, asked: float, earlier: HoldoutHistory = UNTRAINED) -> tuple[EdgeTable, HeldOut]:
+    """The table without a share of its pairs of nodes, chosen by a hash of the two ids. No node loses its last edge.
+
+    A pair that the starting vectors have trained on, by `earlier`, stays in the table: its score would be too good.
+    """
     hashes = {
         f"{end}_hash": key_hash(node_key(end, f"{end}_type" if table.typed else None), table.typed)
         for end in ("src", "dst")
@@ -44,21 +69,23 @@ def hold_out(table: EdgeTable, asked: float) -> tuple[EdgeTable, HeldOut]:
     rows, real = table.rows.withColumns(hashes), (src != dst) & (F.col("weight") > 0)
     distinct = rows.agg(F.approx_count_distinct(_pair(src, dst))).collect()[0][0]  # a log has many rows a pair
     share, columns = share_for(max(1, distinct), asked), table.rows.columns
-    drawn = real & (_pair(src, dst).bitwiseAND(2**40 - 1) < int(share * 2**40))
+    drawn = real & (_pair(src, dst).bitwiseAND(_DRAWS - 1) < int(share * _DRAWS))
     kind = F.xxhash64("src_type", "dst_type") if table.typed else F.lit(0).cast("long")
     found = _matrix(rows.where(drawn).groupBy(src, dst, _pair(src, dst), kind).count())
-    if not len(found):
-        return table, HeldOut(share, found[:, :2], found[:, :2])
-    ends = rows.where(real & ~drawn).select(F.explode(F.array(src, dst)).alias("node"))
-    anchored = _matrix(ends.join(_listed(rows, node=np.unique(found[:, :2])), "node", "semi").distinct())
-    found = found[np.isin(found[:, :2], anchored).all(axis=1)]
-    if not len(found):
-        return table, HeldOut(share, found[:, :2], found[:, :2])
+    candidates, found = np.unique(found[:, 2]), found[~earlier.has_trained(found[:, 2])]
+    if len(found):
+        ends = rows.where(real & ~drawn).select(F.explode(F.array(src, dst)).alias("node"))
+        anchored = _matrix(ends.join(_listed(rows, node=np.unique(found[:, :2])), "node", "semi").distinct())
+        found = found[np.isin(found[:, :2], anchored).all(axis=1)]
     pairs, first = np.unique(found[:, 2], return_index=True)
+    trained = list(dict.fromkeys([*np.setdiff1d(candidates, pairs).tolist(), *earlier.trained]))[:MOST_REMEMBERED]
+    history = HoldoutHistory(format=1, share=share, trained=trained)
     edges, count = found[first, :2], int(found[:, 4].sum())
+    if not count:
+        return table, HeldOut(history, pairs, edges, edges)
     kept = rows.join(_listed(rows, pair=pairs), real & (_pair(src, dst) == F.col("pair")), "anti").select(columns)
     rest = replace(table, rows=kept, rows_kept=table.rows_kept - count, dropped=table.dropped | {"held_out": count})
-    return rest, HeldOut(share, edges, _non_edges(rows, edges, found[first, 3]))
+    return rest, HeldOut(history, pairs, edges, _non_edges(rows, edges, found[first, 3]))
 
 
 def shuffled_destinations(edges: np.ndarray, kinds: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A run's checkpoints: a Parquet folder of rows each, and one small file that names the latest whole one."""
 
-import json
 import logging
 import math
 import time
@@ -9,13 +8,27 @@ from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession
 
-from psembed.errors import require
+from psembed.errors import InputError, require
+from psembed.runs.integrity import compare, seal
+from psembed.runs.manifest import Record, StoredFile
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_START_AGAIN = "; delete the checkpoint's folder to start again"
+
+
+class _Pointer(Record):
+    """`checkpoint.json`."""
+
+    format: int
+    rows: str  # the name of the folder
+    files: int
+    checked: dict[str, StoredFile] | None = None  # older checkpoints only count their files
+    identity: dict[str, Any]
+    cursor: dict[str, Any]
 
 
 class Checkpoint(NamedTuple):
@@ -39,15 +52,12 @@ class Checkpoints:
     def save(self, rows: DataFrame, cursor: dict[str, Any]) -> None:
         """`cursor` says, in JSON, how far the work has come."""
         name = f"rows-{uuid.uuid4().hex[:8]}"
-        write_parquet(rows, self._folder / name)
-        record = {
-            "format": FORMAT,
-            "rows": name,
-            "files": self._files(name),
-            "identity": self._identity,
-            "cursor": cursor,
-        }
-        self._pointer.replace(json.dumps(record))
+        write_parquet(rows, self._folder / name, dim=self._identity["dim"])
+        files = seal(self._folder / name)
+        record = _Pointer(
+            format=FORMAT, rows=name, files=len(files), checked=files, identity=self._identity, cursor=cursor
+        )
+        record.save(self._pointer)
         for older in self._folder.names():
             if older.startswith("rows-") and older != name:
                 (self._folder / older).remove()
@@ -56,27 +66,22 @@ class Checkpoints:
 
     def load(self) -> Checkpoint | None:
         record = self._latest()
+        if record and record.checked and (problems := compare(self._folder / record.rows, record.checked)):
+            raise InputError(f"the checkpoint in {self._folder} is damaged: {problems[0]}{_START_AGAIN}")
         self._saved_at = time.monotonic()
-        return (
-            Checkpoint(read_parquet(self._spark, self._folder / record["rows"]), record["cursor"]) if record else None
-        )
+        return Checkpoint(read_parquet(self._spark, self._folder / record.rows), record.cursor) if record else None
 
-    def _files(self, rows: str) -> int:
-        return sum(name.endswith(".parquet") for name in (self._folder / rows).names())
-
-    def _latest(self) -> dict[str, Any] | None:
+    def _latest(self) -> _Pointer | None:
         if not self._pointer.exists():
             return None
-        record = json.loads(self._pointer.read())
-        require(
-            record["format"] == FORMAT, f"{self._pointer} has format {record['format']}; this psembed reads {FORMAT}"
-        )
-        changed = [name for name, value in record["identity"].items() if self._identity.get(name, value) != value]
+        record = _Pointer.load(self._pointer, _START_AGAIN)
+        require(record.format == FORMAT, f"{self._pointer} has format {record.format}; this psembed reads {FORMAT}")
+        changed = [name for name, value in record.identity.items() if self._identity.get(name, value) != value]
         require(
             not changed,
             f"{self._folder} holds a checkpoint that differs in: {', '.join(changed)}; "
             "choose another --run-id, or delete that folder to start again",
         )
-        whole = self._files(record["rows"]) == record["files"]
-        require(whole, f"the checkpoint in {self._folder} has lost files; delete that folder to start again")
+        found = sum(name.endswith(".parquet") for name in (self._folder / record.rows).names())
+        require(found == record.files, f"the checkpoint in {self._folder} has lost files{_START_AGAIN}")
         return record

@@ -32,17 +32,16 @@ class RunVectors(RunReader):
     @cached_property
     def table(self) -> DataFrame:
         """`id`, `type` (null if untyped), and the vector columns."""
+        folder = self.table_folder("embeddings")
         with explained(str(self.run.folder), any_failure=True):
-            table = read_parquet(self.spark, self.table_folder("embeddings"))
+            table = read_parquet(self.spark, folder)
         return table if self.typed else table.withColumn("type", F.lit(None).cast("string"))
 
     @cached_property
     def counts(self) -> dict[str | None, int]:
         """The number of nodes of each type."""
         with explained(str(self.run.folder)):
-            counts = {row[0]: row[1] for row in self.table.groupBy("type").count().collect()}
-        self.check_count(sum(counts.values()))
-        return counts
+            return {row[0]: row[1] for row in self.table.groupBy("type").count().collect()}
 
     def count(self, node_type: str | None) -> int:
         """The nodes of one type, or of all. Refuses a type that the run lacks."""
@@ -60,9 +59,7 @@ class RunVectors(RunReader):
 
     @cached_property
     def _retained(self) -> DataFrame | None:
-        if not (folder := self.table_folder("state")).exists():
-            return None
-        state = read_parquet(self.spark, folder)
+        state = read_parquet(self.spark, self.table_folder("state"))
         return state.where(F.col(ABSENT) > 0).select(self.keys) if ABSENT in state.columns else None
 
     def knows_any(self, rows: DataFrame) -> bool:

@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+from pyspark.sql import DataFrame
 
 import psembed
 from tests.graphs import agreement, communities
@@ -30,3 +32,13 @@ def test_with_out_the_result_is_the_published_run(spark, standing, tmp_path):
 def test_a_mistake_raises_before_any_work(spark):
     with pytest.raises(psembed.InputError, match="did you mean dim"):
         psembed.embed(spark.range(1), dims=8)
+
+
+def test_other_kinds_of_table_are_named_for_what_they_are():
+    class Connected(DataFrame):
+        """Like Spark Connect's, it is a DataFrame and not a classic one."""
+
+    with pytest.raises(psembed.InputError, match="belongs to a Spark Connect session"):
+        psembed.embed(object.__new__(Connected))
+    with pytest.raises(psembed.InputError, match=r"is a pandas\.DataFrame"):
+        psembed.embed(pd.DataFrame({"src": [1], "dst": [2]}))

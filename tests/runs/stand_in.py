@@ -6,6 +6,9 @@ import sys
 from contextlib import nullcontext
 from unittest.mock import patch
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from psembed.pipeline.embedding import flow
 from psembed.pipeline.embedding.ingest import Request
 from psembed.pipeline.refresh.previous_run import data_time
@@ -22,7 +25,7 @@ def publish(out, run_id, day, outcome="passed", command="refresh", meanwhile=lam
         locks.clear(run)
         for table in ("embeddings", "state"):
             (run.folder / table).make_folder()
-            (run.folder / table / "part.parquet").create(run.id)
+            pq.write_table(pa.table({"id": [run.id]}), (run.folder / table / "part.parquet").path)
         meanwhile()
         rows, gates = (
             {"read": 1, "used": 1, "merged": 0, "dropped": {}},

@@ -22,6 +22,8 @@ def publish(out, ids, matrix, types=None, metric="cosine", version=1):
     columns = {"id": ids, **({"type": types} if types else {}), "vector": list(np.asarray(matrix, np.float32))}
     for name, part in (("a", pa.table(columns)[:2]), ("b", pa.table(columns)[2:])):
         pq.write_table(part, folder / f"embeddings/part-{name}.parquet")
+    (folder / "state").mkdir()
+    pq.write_table(pa.table(columns).drop("vector"), folder / "state/part-a.parquet")
     manifest = {"format": version, "nodes": len(ids), "dim": len(matrix[0]), "typed": bool(types), "metric": metric}
     (folder / "manifest.json").write_text(json.dumps(MANIFEST | manifest))
     (out / "LATEST").write_text("night\n")
@@ -94,8 +96,8 @@ def test_types_keep_equal_ids_apart(offline, tmp_path):
 
 def test_a_run_that_is_absent_newer_or_incomplete_is_refused(offline, tmp_path):
     assert "has no LATEST" in offline("similar", tmp_path, "a", code=2).stderr
-    newer, whole = (publish(tmp_path / str(v), list("abc"), np.eye(3), version=v) for v in (3, 1))
+    newer, whole = (publish(tmp_path / str(v), list("abc"), np.eye(3), version=v) for v in (4, 1))
     assert "upgrade psembed" in offline("similar", newer, "a", code=2).stderr
     assert "no node with the id 'x'" in offline("similar", whole, "x", code=2).stderr
     (whole / "runs/night/embeddings/part-b.parquet").unlink()
-    assert "2 of its 3 vectors" in offline("export", whole, "--to", tmp_path / "v", code=2).stderr
+    assert "2 of its 3 rows" in offline("export", whole, "--to", tmp_path / "v", code=2).stderr

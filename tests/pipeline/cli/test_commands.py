@@ -31,7 +31,7 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert (out / "LATEST").read_text() == "first\n"
     assert pq.read_table(folder / "embeddings").schema.field("vector").type.value_type == pa.float32()
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["metric"], manifest["vectors"]) == (2, "cosine", {"vector": "node"})
+    assert (manifest["format"], manifest["metric"], manifest["vectors"]) == (3, "cosine", {"vector": "node"})
     assert load_settings(manifest["config"]).q == 0.5
     assert (figures["nodes"], figures["edges"]) == (800, len(communities(800, outside=0.15)))
     assert list(figures["stages"]) == ["ingest", "push", "train", "export", "check"]

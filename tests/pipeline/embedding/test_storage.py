@@ -41,11 +41,15 @@ def test_a_run_is_read_checkpointed_resumed_and_published_through_hadoop(
     part = next((tmp_path / "out/checkpoints/night").glob("rows-*/*.parquet"))
     part.rename(tmp_path / "aside")
     assert "has lost files" in psembed(*command, code=2).stderr
-    (tmp_path / "aside").rename(part)
+    whole = (tmp_path / "aside").read_bytes()
+    part.write_bytes(whole[:100] + bytes(64) + whole[164:])
+    assert "has the wrong checksum" in psembed(*command, code=2).stderr
+    part.write_bytes(whole)
     psembed(*command)
     assert report(tmp_path / "out")["training"]["resumed_at_round"] > 0
     assert communities_found(tmp_path / "out") > 0.9
     assert not any((tmp_path / "out/checkpoints").iterdir())
+    assert offline("verify", f"{mounted}/out").stdout == offline("verify", tmp_path / "out").stdout == "night: whole\n"
     assert "not a local path or a file: URI" in offline("similar", f"{mounted}/out", 1, code=2).stderr
     assert offline("similar", (tmp_path / "out").as_uri(), 1).stdout.count("\n") == 10
 

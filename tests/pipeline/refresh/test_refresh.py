@@ -82,6 +82,10 @@ def test_a_refresh_keeps_the_space_and_works_where_the_graph_changed(two_nights)
     assert {gate["outcome"] for gate in figures["gates"]} == {"passed"}
     assert [manifest(two)[name] for name in ("space", "dim", "nodes")] == [manifest(one)["space"], 32, 800]
     assert cosine(one, two) > 0.93
+    total = len(np.unique(np.sort(second_night(), axis=1), axis=0))
+    assert figures["edges"] + figures["held_out_edges"] == figures["nights"][-1]["edges"] == total
+    assert f"<dt>Edges</dt><dd>{total:,}</dd>" in (two / "report.html").read_text()
+    assert f"to {total:,} " in next(gate["detail"] for gate in figures["gates"] if gate["name"] == "size")
     assert [night["run_id"] for night in figures["nights"]] == ["one", "two"]
     u, v = (np.frombuffer(b"".join(by_id(two, "state", name).values()), "<f4").reshape(-1, 32) for name in "uv")
     assert figures["nights"][-1]["norm"] == pytest.approx(np.median(np.linalg.norm(u + v, axis=1)), rel=0.01)
@@ -164,6 +168,7 @@ def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offlin
     psembed("refresh", write_edges(tmp_path / "edges.csv", pairs), "--out", out, "--run-id", "new")
     new = latest(out)
     assert [report(out)["refresh"][name] for name in ("start", "new", "retained")] == ["warm", 1, 1]
+    assert [report(out)["held_out_edges"], report(out)["nights"][-1]["auc"]] == [0, None]
     assert (manifest(new)["space"], manifest(new)["config"]["smooth"]) == (manifest(old)["space"], 0)
 
     before = {folder: by_id(folder) for folder in (old, new)}
@@ -181,3 +186,14 @@ def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offlin
         assert not any(mark in (folder / "report.html").read_text() for mark in (">007<", ">c<"))
     assert len(offline("similar", out, "a", "--run-id", "old").stdout.splitlines()) == 4
     assert not any((out / "checkpoints").iterdir())
+
+
+@pytest.mark.slow
+def test_after_a_plain_run_only_edges_that_came_later_count_as_held_out(psembed, tmp_path):
+    out, flags = tmp_path / "out", ("--dim", 16, "--walk-length", 10, "--window", 3)
+    edges = write_edges(tmp_path / "edges.csv", GRAPH)
+    psembed("run", edges, "--out", out, *flags)
+    psembed("refresh", edges, "--out", out)
+    figures = report(out)
+    assert (figures["held_out_edges"], figures["nights"][-1]["auc"]) == (0, None)
+    assert {gate["outcome"] for gate in figures["gates"] if gate["name"].startswith("auc")} == {"skipped"}

@@ -1,0 +1,37 @@
+"""`psembed verify`: reading every file of the runs in an output folder."""
+
+from collections.abc import Callable
+
+from psembed.errors import InputError, require
+from psembed.runs import catalogue, integrity
+from psembed.runs.layout import PAGE, Run, latest_id
+from psembed.runs.storage.places import Place
+
+
+def verify(out: Place, run_id: str | None, say: Callable[[str], None]) -> None:
+    """Say of each run whether it is whole. Then fail if one is not, or if `LATEST` names no published run."""
+    catalogue.require_output(out)
+    found = catalogue.survey(out)
+    manifests = {one.run.id: one.manifest for one in found.entries}
+    names, faults = [name for name in (*manifests, *found.unreadable) if run_id in (None, name)], []
+    require(names or run_id is None, f"{out} has no run {run_id!r}; `psembed runs` lists them")
+    for name in names:
+        run, manifest = Run(out, name), manifests.get(name)
+        problem = found.unreadable.get(name)
+        if manifest:
+            problem = integrity.damage(run, manifest) or integrity.damage(run, manifest, PAGE)
+        if problem:
+            faults.append(f"run {name} is damaged")
+            say(f"{name}: damaged: {problem}")
+        elif manifest and manifest.files is None:
+            say(f"{name}: whole by its row counts; format {manifest.format} has no checksums")
+        else:
+            say(f"{name}: whole")
+    try:
+        if run_id is None:
+            catalogue.require_latest_unless_new(out)
+            if latest_id(out) is not None:
+                Run.published(out)
+    except InputError as error:
+        faults.append(f"LATEST is damaged: {error}")
+    require(not faults, "; ".join(faults))
