@@ -23,7 +23,7 @@ def lookalike(
 ) -> None:
     top = min(top, run.count(among or of))
     to.expect(top)
-    seeds = read_id_list(run.spark, path, encoding, "seed")
+    seeds = read_id_list(run.spark, path, encoding, known=run.table)
     try:
         to.take(lookalikes(run, seeds, of, among, top))
     finally:

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -12,20 +12,19 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import require
-from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, count_verdicts, measure, refusal, with_example
+from psembed.spark_jobs.sources.accounting import BAD, check_rows, measure, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list, find_column
-from psembed.spark_jobs.sources.dialect import OneColumnError
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
-from psembed.spark_jobs.sources.names import DST_TYPES, NODE_TYPES, SRC_TYPES
+from psembed.spark_jobs.sources.names import DST_TYPES, MISSING, NODE_TYPES, SRC_TYPES
 from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.subjects import EXAMPLES
 from psembed.spark_jobs.sources.table import Field, Table
 from psembed.spark_jobs.sources.times import parse_time
 from psembed.spark_jobs.sources.values import TEXT_TYPES, check_id_type, id_verdict, parse_weight
 
 log = logging.getLogger(__name__)
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
 TRUE, FALSE = ["1", "true", "yes"], ["0", "-1", "false", "no"]
 _ANY_NUMBER = r"^[-+]?[$€£]? ?[.,]?[0-9][0-9., \u00a0\u202f]*([eE][-+]?[0-9]+|[$€£%])?$"
 
@@ -60,12 +59,7 @@ class Examples:
 
 
 def open_examples(spark: SparkSession, inputs: Sequence[str], settings: SourceSettings) -> list[Table]:
-    given = bool(inputs) + (settings.table is not None) + (settings.sql is not None)
-    require(given == 1, "give the examples in exactly one way: as paths, with --table, or with --sql")
-    try:
-        tables = open_inputs(spark, inputs, settings)
-    except OneColumnError:  # too few for edges, but not for ids to score
-        tables = open_inputs(spark, inputs, settings.model_copy(update={"delimiter": ","}))
+    tables = open_inputs(spark, inputs, settings, EXAMPLES)
     for table in tables:
         names = Counter(column.name.casefold() for column in table.fields)
         twice = [name for name, count in names.items() if name and count > 1]
@@ -80,7 +74,7 @@ def numeric_columns(tables: list[Table], names: list[str]) -> list[str]:
     numeric = {name for name, column in fields.items() if isinstance(column.type, T.NumericType)}
     if texts:
         parts = [
-            (table.frame.where("verdict is null") if table.text else table.frame).select(
+            table.frame.where("verdict is null").select(
                 [_text(_column(table, name)).alias(f"c{i}") for i, name in enumerate(texts)]
             )
             for table in tables
@@ -99,30 +93,23 @@ def numeric_columns(tables: list[Table], names: list[str]) -> list[str]:
 @contextmanager
 def read_examples(tables: list[Table], columns: Columns, settings: SourceSettings) -> Iterator[Examples]:
     """The good rows, which stay cached for the block."""
-    name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
-    with explained(name):
-        judged = reduce(DataFrame.union, (_parse(table, columns, settings) for table in tables))
-        judged = judged.withColumn("row", F.monotonically_increasing_id()).persist()
+    checked = check_rows(tables, lambda table: _parse(table, columns, settings), settings.bad_rows, cache=True)
     try:
-        with explained(name):
-            counts, _ = count_verdicts(judged, {})
-        if fatal := +Counter({verdict: counts[verdict] for verdict in NEVER_DROPPED}):
-            raise refusal(name, judged, fatal, droppable=False)
-        bad = {verdict: counts[verdict] for verdict in BAD if counts[verdict]}
-        if bad and (settings.bad_rows == "refuse" or not counts["kept"]):
-            raise refusal(name, judged, counts, droppable=counts["kept"] > 0)
-        require(counts["kept"], f"{name} has no rows")
-        dropped = "".join(f", {count:,} dropped as {verdict}" for verdict, count in bad.items())
-        log.info("%s: %s examples%s", name, f"{counts['kept']:,}", dropped)
-        yield Examples(judged.where("verdict is null").drop("verdict", "example"), counts["kept"])
+        kept = checked.counts["kept"]
+        require(kept, f"{checked.name} has no rows")
+        dropped = "".join(f", {count:,} dropped as {why}" for why, count in checked.counts.items() if why in BAD)
+        log.info("%s: %s examples%s", checked.name, f"{kept:,}", dropped)
+        yield Examples(
+            replace(checked, rows=checked.rows.withColumn("row", F.monotonically_increasing_id())).kept, kept
+        )
     finally:
-        judged.unpersist()
+        checked.rows.unpersist()
 
 
 def _parse(table: Table, columns: Columns, settings: SourceSettings) -> DataFrame:
     values: dict[str, Column] = {}
     pair = len(columns.ends) == 2
-    verdicts = [F.col("verdict")] if table.text else []
+    verdicts = []
     for position, name in enumerate(columns.ends):
         end = _column(table, name)
         check_id_type(table.name, end.name, end.type)
@@ -144,12 +131,7 @@ def _parse(table: Table, columns: Columns, settings: SourceSettings) -> DataFram
     values |= {key: F.xxhash64(_plain(_text(_column(table, name)))) for key, name in columns.categories.items()}
     for key, name in columns.carried.items():
         values[key] = F.col((_column(table, name) if name else table.fields[0]).key)
-    rows = table.frame.withColumns(values).withColumn("verdict", F.coalesce(*verdicts))
-    if table.text:
-        shown, file = F.col("line"), F.col("file")
-    else:
-        shown, file = F.concat_ws(",", *map(_text, table.fields[:20])), F.lit(table.name)
-    return with_example(rows, shown, file).select(*values, "verdict", "example")
+    return with_verdict(table, values, verdicts)
 
 
 def _column(table: Table, name: str) -> Field:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def lookalikes(vectors: RunVectors, seeds: DataFrame, of: str | None, among: str | None, top: int) -> DataFrame:
-    """`id`, `type` if there is one, and `score`, best first. `seeds` has each id once, as the text `seed`."""
+    """`id`, `type` if there is one, and `score`, best first. `seeds` is as `read_id_list` gives it."""
     cosine = vectors.metric == "cosine"
 
     def marked(nodes: DataFrame) -> DataFrame:
@@ -29,7 +29,11 @@ def lookalikes(vectors: RunVectors, seeds: DataFrame, of: str | None, among: str
         is_seed = F.col("seed").isNotNull() & F.col("type").eqNullSafe(F.lit(of))
         return joined.select("id", "type", vectors.whole.alias("vector"), is_seed.alias("is_seed"))
 
-    of = of if of is not None or not vectors.typed else vectors.type_of(seeds, "seed", "the seeds", "--type")
+    if vectors.typed and of is None:
+        listed = [row[0] for row in seeds.select("type").distinct().take(2) if row[0] is not None]
+        require(len(listed) < 2, f"the seeds are of several types, such as {' and '.join(listed)}; pass --type")
+        of = listed[0] if listed else vectors.type_of(seeds.toDF("seed", "listed"), "seed", "the seeds", "--type")
+    seeds = seeds.where(F.coalesce(F.col("type") == F.lit(of), F.lit(True))).selectExpr("id as seed").distinct()
     rows = marked(vectors.nodes(of)).select("vector", "is_seed")
     parts = run_on_partitions(rows, lambda batches: sum(_sums(batch, cosine) for batch in batches))
     of_seeds, of_all = np.asarray(sum(parts))

@@ -1,14 +1,19 @@
 """Counts the kept and the dropped rows in one Spark job, and builds the error for bad rows."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, Observation
 from pyspark.sql import functions as F
 
-from psembed.errors import InputError
+from psembed.errors import InputError, require
+from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.lines import ENCODING_ADVICE
+from psembed.spark_jobs.sources.table import Field, Table, joint_name
 from psembed.spark_jobs.sources.values import MAX_ID_BYTES, MAX_WEIGHT, MIN_WEIGHT
 
 # A row's `verdict` is null if it is kept, and otherwise one of these.
@@ -16,7 +21,7 @@ NOT_ROWS = ("blank", "comment", "header")
 LEFT_OUT = ("before_since", "from_until_on", "no_neighbours")
 BAD = {  # what such a row has, and what to do
     "undecodable": ("bytes that are not text in the encoding", ENCODING_ADVICE),
-    "open_quote": ("a quote left open", "a field cannot span lines, so close it or convert the table to Parquet"),
+    "open_quote": ("a quote left open", 'close it, or quote the whole field and write each quote in it as ""'),
     "broken_quotes": ("a broken quote", 'write a quote inside a quoted field as ""'),
     "wrong_field_count": ("too few or too many fields", ""),
     "comment_or_edge": (
@@ -24,7 +29,10 @@ BAD = {  # what such a row has, and what to do
         "start a comment with ##, and quote an id that starts with # or %",
     ),
     "invalid_json": ("something other than one JSON object", ""),
-    "punctuated_list": ("punctuation between ids", "name a separator other than spaces with --delimiter"),
+    "punctuated_list": ("punctuation between ids", "separate all ids alike, and name a separator with --delimiter"),
+    "no_list": ("no list of ids or labels", 'write a list like ["a", "b"]'),
+    "empty_step": ("a null or empty id", ""),
+    "wrong_types": ("types that do not match its ids", ""),
     "outside_matrix": ("a row or column outside the matrix", ""),
     "empty_id": ("an empty id", ""),
     "long_id": (f"an id longer than the limit of {MAX_ID_BYTES:,} bytes", ""),
@@ -48,15 +56,67 @@ BAD = {  # what such a row has, and what to do
 }
 # These cast doubt on other rows too, such as the rest of a quoted field, so dropping them mends nothing.
 NEVER_DROPPED = ("undecodable", "open_quote")
-_SAMPLES = 3
-_SAMPLE_CHARACTERS = 100
+_VERDICTS = ("kept", *NOT_ROWS, *LEFT_OUT, *BAD)
 
 
-def with_example(rows: DataFrame, shown: Column, file: Column) -> DataFrame:
-    """Add `example`: the text of a bad row, and null for any other so that the cache stays small."""
-    text = F.struct(file.alias("file"), F.substring(F.make_valid_utf8(shown), 1, _SAMPLE_CHARACTERS).alias("text"))
-    bad = F.expr(f"verdict not in {NOT_ROWS + LEFT_OUT}")
-    return rows.withColumn("example", F.when(bad, text))
+@dataclass(frozen=True)
+class Checked:
+    name: str
+    rows: DataFrame  # all of them, with `verdict` and `example`
+    counts: Counter[str]  # of each verdict, and `kept`
+    values: dict[str, Any]  # of the measures
+
+    @property
+    def kept(self) -> DataFrame:
+        return self.rows.where("verdict is null").drop("verdict", "example")
+
+
+def with_verdict(
+    table: Table, values: Mapping[str, Column], verdicts: list[Column], shown: Sequence[Field] = ()
+) -> DataFrame:
+    """The `values` of each row, its first `verdict`, and as `example` the text of a bad row or its `shown` fields."""
+    rows = table.frame.withColumns(dict(values)).withColumn("verdict", F.coalesce("verdict", *verdicts))
+    cells = [F.coalesce(F.col(field.key).cast("string"), F.lit("null")) for field in shown or table.fields[:20]]
+    text = F.substring(F.make_valid_utf8(F.col("line") if table.text else F.concat_ws(",", *cells)), 1, 100)
+    example = F.when(F.expr(f"verdict not in {NOT_ROWS + LEFT_OUT}"), F.struct("file", text.alias("text")))
+    return rows.select(*values, "verdict", example.alias("example"))
+
+
+def check_rows(
+    tables: list[Table],
+    parse: Callable[[Table], DataFrame],
+    bad_rows: str | None = None,
+    measures: Mapping[str, Column] | None = None,
+    cache: bool = False,
+    noun: str = "row",
+) -> Checked:
+    """Count the verdicts that `parse` gives through `with_verdict`, and refuse bad rows unless `bad_rows` is drop.
+
+    With `cache`, the rows are the caller's to unpersist.
+    """
+    name = joint_name([table.name for table in tables])
+    tally = ", ".join(f"count_if(coalesce(verdict, 'kept') = '{verdict}')" for verdict in _VERDICTS)
+    with explained(name), ExitStack() as cached:
+        parts = [parse(table) for table in tables]
+        require(len({len(part.columns) for part in parts}) == 1, f"{name}: only some of the inputs give node types")
+        rows = reduce(DataFrame.union, parts)
+        if cache:
+            cached.callback(rows.persist().unpersist)
+        values = measure(rows, {"counts": F.expr(f"concat_ws(' ', {tally})"), **(measures or {})})
+        counts = +Counter(dict(zip(_VERDICTS, map(int, values["counts"].split()), strict=True)))
+        if counts["open_quote"] and any(table.multiline for table in tables):
+            cached.close()
+            joined = [replace(one, frame=one.multiline(), multiline=None) if one.multiline else one for one in tables]
+            return check_rows(joined, parse, bad_rows, measures, cache, noun)
+        fatal = [verdict for verdict in NEVER_DROPPED if counts[verdict]]
+        bad = fatal or [verdict for verdict in BAD if counts[verdict]]
+        if fatal or (bad and (bad_rows != "drop" or not counts["kept"])):
+            ending = (
+                "; fix them or pass --bad-rows drop" if bad_rows == "refuse" and counts["kept"] and not fatal else ""
+            )
+            raise InputError(f"{name}: {'; '.join(_fault(name, rows, one, counts[one], noun) for one in bad)}{ending}")
+        cached.pop_all()
+    return Checked(name, rows, counts, values)
 
 
 def measure(rows: DataFrame, measures: Mapping[str, Column]) -> dict[str, Any]:
@@ -67,28 +127,12 @@ def measure(rows: DataFrame, measures: Mapping[str, Column]) -> dict[str, Any]:
     return observation.get
 
 
-def count_verdicts(rows: DataFrame, measures: Mapping[str, Column]) -> tuple[Counter[str], dict[str, Any]]:
-    """The number of rows with each verdict (`kept` for none), and the values of further aggregates."""
-    verdicts = ("kept", *NOT_ROWS, *LEFT_OUT, *BAD)
-    counts = ", ".join(["count_if(verdict is null)", *(f"count_if(verdict = '{verdict}')" for verdict in verdicts[1:])])
-    values = measure(rows, {"counts": F.expr(f"concat_ws(' ', {counts})"), **measures})
-    return +Counter(dict(zip(verdicts, map(int, values["counts"].split()), strict=True))), values
-
-
-def refusal(name: str, rows: DataFrame, counts: Counter[str], droppable: bool) -> InputError:
-    """The error for the bad rows among `rows`, with a few of each kind."""
-    parts = []
-    for verdict in [verdict for verdict in BAD if counts[verdict]]:
-        fault, advice = BAD[verdict]
-        examples = [row[0] for row in rows.where(F.col("verdict") == verdict).select("example").take(_SAMPLES)]
-        shown = " | ".join(_printable(example.text) for example in examples)
-        files = {example.file for example in examples} - {None, name}
-        where = f" in {', '.join(sorted(files))}" if files else ""
-        number = "1 row has" if counts[verdict] == 1 else f"{counts[verdict]:,} rows have"
-        parts.append(f"{number} {fault} (first{where}: {shown})" + (f"; {advice}" if advice else ""))
-    ending = "; fix them or pass --bad-rows drop" if droppable else ""
-    return InputError(f"{name}: {'; '.join(parts)}{ending}")
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+def _fault(name: str, rows: DataFrame, verdict: str, count: int, noun: str) -> str:
+    """What is wrong with the rows that have this verdict, with the first few."""
+    fault, advice = BAD[verdict]
+    examples = [row[0] for row in rows.where(F.col("verdict") == verdict).select("example").take(3)]
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " | ".join(example.text for example in examples))
+    files = {example.file for example in examples} - {None, name}
+    where = f" in {', '.join(sorted(files))}" if files else ""
+    number = f"1 {noun} has" if count == 1 else f"{count:,} {noun}s have"
+    return f"{number} {fault} (first{where}: {shown})" + (f"; {advice}" if advice else "")

@@ -1,16 +1,12 @@
 """Decides which column is the source, the destination, the weight and the time."""
 
-import re
 from dataclasses import dataclass
 
 from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.dialect import is_value
+from psembed.spark_jobs.sources.positions import by_position, refuse_lists, refuse_other_forms
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field, Table
-
-_EPOCH_OR_YEAR = r"\d{9,}(\.\d*)?|\d(\.\d+)?[eE]\+?(09|9|1\d)|(19|20)\d\d([01]\d[0-3]\d)?"
-_DATE = r"\d+([-/.])\d+\1\d+.*"
 
 
 @dataclass(frozen=True)
@@ -40,16 +36,16 @@ def choose_roles(table: Table, settings: SourceSettings) -> Roles:
     chosen = {role: find_column(table, role, flag) for role, flag in given.items()}
     if len({field.key for field in chosen.values()}) < len(chosen):
         raise InputError(f"{table.name}: two of {', '.join(f'--{role}' for role in chosen)} name the same column")
+    if table.unnamed and table.roles is None:
+        refuse_other_forms(table, settings)
     if "src" not in chosen or "dst" not in chosen:
         chosen |= _ends(table, chosen)
+    if settings.format == "auto":
+        refuse_lists(table, table.fields.index(chosen["dst"]))
     if table.unnamed:
-        chosen |= _by_position(table, chosen, off, settings)
+        chosen |= by_position(table, chosen, off, settings)
     for role, usual in (("weight", names.WEIGHTS), ("time", names.TIMES)):
-        if (
-            role not in chosen
-            and role not in off
-            and (field := by_name(table, usual, f"--{role}", _free(table, chosen)))
-        ):
+        if role not in {*chosen, *off} and (field := by_name(table, usual, f"--{role}", _free(table, chosen))):
             chosen[role] = field
     if not (settings.src_type or settings.dst_type or settings.nodes or settings.sequences):
         src_type = by_name(table, names.SRC_TYPES, "--src-type", _free(table, chosen))
@@ -131,51 +127,3 @@ def _ends(table: Table, chosen: dict[str, Field]) -> dict[str, Field]:
             f"name them with {' and '.join(f'--{role}' for role in missing)}"
         )
     return dict(zip(missing, rest, strict=False))
-
-
-def _by_position(table: Table, chosen: dict[str, Field], off: set[str], settings: SourceSettings) -> dict[str, Field]:
-    """The weight or time of a file without a header."""
-    free = [i for i in range(table.unnamed) if table.fields[i] not in chosen.values()]
-    if table.roles is not None:
-        return {role: table.fields[i] for role, i in table.roles.items() if i in free and role not in {*chosen, *off}}
-    if not free or "weight" in off or "weight" in chosen or "time" in chosen:
-        return {}
-    position, example = free[0] + 1, ",".join(table.sample[0])[:80]
-    if len(free) > 1:
-        raise InputError(
-            f"{table.name} has {table.unnamed} columns and no header ({example}); say what they are with "
-            f"--weight {position}, --time {position + 1} or --weight none, or pass --format adjacency"
-        )
-    field, cells = table.fields[free[0]], [row[free[0]] for row in table.sample if row[free[0]]]
-
-    def mostly(pattern: str) -> bool:
-        return sum(bool(re.fullmatch(pattern, cell)) for cell in cells) > len(cells) / 2
-
-    if "time" not in off and mostly(_DATE):
-        return {"time": field}
-    if "time" not in off and mostly(_EPOCH_OR_YEAR):
-        raise InputError(
-            f"{table.name}: column {position} may be a time or a weight ({example}); "
-            f"pass --time {position} or --weight {position}"
-        )
-    if cells and not any(map(is_value, cells)):
-        raise InputError(
-            f"{table.name}: column {position} holds no weights ({example}); pass --weight none to ignore it, "
-            "--src and --dst to choose other columns, or --format adjacency if it holds neighbours"
-        )
-    if settings.format == "auto" and table.spaced and _may_be_neighbours(table.sample):
-        raise InputError(
-            f"{table.name}: column {position} may be a weight or a second neighbour ({example}); "
-            f"pass --weight {position} or --format adjacency"
-        )
-    return {"weight": field}
-
-
-def _may_be_neighbours(rows: list[list[str]]) -> bool:
-    """Whether each node has one line, no line repeats a value, and the last column mostly holds ids."""
-    if len({row[0] for row in rows}) < len(rows) or any(len(set(row)) < len(row) for row in rows):
-        return False
-    ids = {cell for row in rows for cell in row[:2]}
-    last = [row[2] for row in rows]
-    varied = len(rows) >= 100 and all(map(str.isdigit, [*last, *ids])) and len(set(last)) > len(rows) / 2
-    return varied or sum(cell in ids for cell in last) > len(rows) / 2

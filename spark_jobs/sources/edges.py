@@ -1,28 +1,29 @@
 """Reads an input into validated edges, and counts the rows that were kept and dropped."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from operator import or_
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.types import DataType, StringType
 
-from psembed.errors import InputError
-from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.accounting import BAD, NEVER_DROPPED, NOT_ROWS, count_verdicts, measure, refusal
+from psembed.errors import InputError, require
+from psembed.spark_jobs.sources.accounting import BAD, LEFT_OUT, Checked, check_rows, measure
 from psembed.spark_jobs.sources.columns import Roles, choose_roles, column_list
 from psembed.spark_jobs.sources.dialect import header_question
-from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
-from psembed.spark_jobs.sources.node_types import given_types, read_node_types, refuse_shared_ids
-from psembed.spark_jobs.sources.parsing import RowParser
+from psembed.spark_jobs.sources.labels import read_node_types
+from psembed.spark_jobs.sources.node_types import FLOAT_ID, given_types, refuse_float_ids, refuse_shared_ids
+from psembed.spark_jobs.sources.parsing import parse_edges
 from psembed.spark_jobs.sources.sequences import link_events
 from psembed.spark_jobs.sources.settings import SourceSettings
-from psembed.spark_jobs.sources.table import Table
+from psembed.spark_jobs.sources.table import Table, joint_name
 from psembed.spark_jobs.sources.times import Period, decayed_weight, show_time
-from psembed.spark_jobs.sources.values import check_id_spelling, check_id_type, common_id_type
+from psembed.spark_jobs.sources.values import check_id_type, common_id_type
 
 _EDGE_COLUMNS = ("src", "dst", "weight", "time", "src_type", "dst_type")
 _MIN_ROWS_FOR_HEADER_CHECK = 10  # among fewer rows, an edge that touches no other is nothing strange
@@ -64,44 +65,50 @@ def read_edges(
     period, types = Period.of(settings), given_types(settings)
     tables = open_inputs(spark, inputs, settings)
     roles = [choose_roles(table, settings) for table in tables]
-    name = tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
     _check_roles(tables, roles, settings, period)
     nodes = read_node_types(spark, settings.nodes, settings.encoding) if settings.nodes else None
     sources, destinations = [role.src.type for role in roles], [role.dst.type for role in roles]
     if not settings.sequences:
         sources = destinations = sources + destinations
-    parser = RowParser(settings, period, common_id_type(sources), common_id_type(destinations), types, nodes)
-
-    with explained(name if settings.time_format is None else f"{name} with --time-format {settings.time_format}"):
-        parts = [parser.parse(table, role) for table, role in zip(tables, roles, strict=True)]
-        if len({tuple(part.columns) for part in parts}) > 1:
-            raise InputError(f"{name}: only some of the inputs give node types; pass --src-type and --dst-type")
-        checked = reduce(DataFrame.union, parts).persist()
-        columns = [column for column in _EDGE_COLUMNS if column in checked.columns]
-        edges = EdgeTable(
-            rows=checked.where("verdict is null").select(columns),
-            name=name,
-            weighted=roles[0].weight is not None or period.half_life is not None,
-            typed="src_type" in columns,
-            symmetric=tables[0].symmetric,
-            understood=_describe(tables, roles, settings, types),
-            rows_read=0,
-            rows_kept=0,
-            dropped={},
-            latest_time=None,
-            cached=[checked],
-        )
-        try:
-            _account(edges, checked, tables, roles, settings, period)
-            if settings.sequences:
-                _link(edges)
-            elif not (edges.typed or ends_differ):
-                for ends in {(role.src.name, role.dst.name) for role in roles}:
-                    if names.are_different_kinds(*ends):
-                        refuse_shared_ids(name, edges.rows, *ends)
-        except BaseException:
-            edges.release()
-            raise
+    ids = {"src": common_id_type(sources), "dst": common_id_type(destinations)}
+    unsure = [table.sample[0] for table in tables if _may_have_header(table, settings)]
+    checked = check_rows(
+        tables,
+        lambda table: parse_edges(table, choose_roles(table, settings), settings, ids, nodes),
+        settings.bad_rows,
+        _measures(roles[0], unsure, ids),
+        cache=True,
+    )
+    columns = [column for column in _EDGE_COLUMNS if column in checked.rows.columns]
+    dropped = Counter({verdict: count for verdict, count in checked.counts.items() if verdict in (*BAD, *LEFT_OUT)})
+    dropped["repeated_header"] = checked.counts["header"] - sum(table.headers for table in tables)
+    edges = EdgeTable(
+        rows=checked.kept.select(columns),
+        name=checked.name,
+        weighted=roles[0].weight is not None or period.half_life is not None,
+        typed="src_type" in columns,
+        symmetric=tables[0].symmetric,
+        understood=_describe(tables, roles, settings, types),
+        rows_read=checked.counts["kept"] + (+dropped).total(),
+        rows_kept=checked.counts["kept"],
+        dropped=dict(+dropped),
+        latest_time=checked.values.get("latest"),
+        cached=[checked.rows],
+    )
+    try:
+        _check_counts(edges, checked, tables, unsure, period)
+        if checked.values["floats"]:
+            refuse_float_ids(edges.name, edges.rows, not settings.sequences and len(set(types or "")) < 2)
+        if settings.sequences:
+            _link(edges)
+        elif not (edges.typed or ends_differ):
+            for table, role in {
+                (one.src.name, one.dst.name): (t, one) for t, one in zip(tables, roles, strict=True)
+            }.values():
+                refuse_shared_ids(edges.rows, table, role)
+    except BaseException:
+        edges.release()
+        raise
     if period.half_life is not None and edges.latest_time is not None:
         now = edges.latest_time if period.until is None else period.until
         edges.rows = edges.rows.withColumn("weight", decayed_weight(now, period.half_life))
@@ -115,9 +122,6 @@ def _check_roles(tables: list[Table], roles: list[Roles], settings: SourceSettin
     for table, role in zip(tables, roles, strict=True):
         check_id_type(table.name, role.src.name, role.src.type)
         check_id_type(table.name, role.dst.name, role.dst.type)
-        ends = [table.fields.index(role.src), table.fields.index(role.dst)]
-        if table.sample and max(ends) < len(table.sample[0]) and not (settings.src_type or settings.sequences):
-            check_id_spelling(table.name, *([row[end] for row in table.sample] for end in ends))
         if needs_time and not role.time:
             raise InputError(
                 f"{table.name}: --since, --until, --half-life and --sequences need a time column; "
@@ -146,8 +150,8 @@ def _describe(
     for table, role in zip(tables, roles, strict=True):
         alike.setdefault((table.description, *role.describe(table)), []).append(table.name)
     lines = []
-    for (description, *columns), (first, *others) in alike.items():
-        lines += [f"{first}{f' and {len(others)} more' if others else ''}: {description}", *columns]
+    for (description, *columns), alike_names in alike.items():
+        lines += [f"{joint_name(alike_names)}: {description}", *columns]
     if settings.nodes:
         lines.append(f"node types from {settings.nodes}")
     elif types := types or tables[0].types:
@@ -157,10 +161,18 @@ def _describe(
     return lines
 
 
-def _measures(tables: list[Table], roles: list[Roles]) -> dict[str, Column]:
-    measures = {}
-    if roles[0].time:
-        measures = {
+def _may_have_header(table: Table, settings: SourceSettings) -> bool:
+    """Whether the first line is read as an edge, though nothing in the head proves it one."""
+    first = table.sample[0] if table.sample and settings.header is None and not table.headers else []
+    return 0 < len(first) == table.unnamed and all(re.fullmatch(r"\D{2,}", cell) for cell in first)
+
+
+def _measures(roles: Roles, unsure: list[list[str]], ids: dict[str, DataType]) -> dict[str, Column]:
+    texts = [F.col(end) for end, kind in ids.items() if isinstance(kind, StringType)]
+    floats = ((id.contains(".0") | id.contains("+")) & id.rlike(FLOAT_ID) for id in texts)
+    measures = {"floats": F.count_if(reduce(or_, floats, F.lit(False)))}
+    if roles.time:
+        measures |= {
             "earliest": F.expr("min(if(verdict is null, time, null))"),
             "latest": F.expr("max(if(verdict is null, time, null))"),
             "first": F.min("time"),
@@ -169,63 +181,38 @@ def _measures(tables: list[Table], roles: list[Roles]) -> dict[str, Column]:
             "small": F.expr("count_if(spelling = 'small')"),
             "compact": F.expr("count_if(spelling = 'compact')"),
         }
-    for position, table in enumerate(tables):
-        if table.may_have_header:
-            words = table.sample[0]
-            measures[f"joined{position}"] = F.count_if(F.col("src").isin(words) != F.col("dst").isin(words))
+    for position, words in enumerate(unsure):
+        measures[f"joined{position}"] = F.count_if(F.col("src").isin(words) != F.col("dst").isin(words))
     return measures
 
 
-def _account(
-    edges: EdgeTable,
-    checked: DataFrame,
-    tables: list[Table],
-    roles: list[Roles],
-    settings: SourceSettings,
-    period: Period,
+def _check_counts(
+    edges: EdgeTable, checked: Checked, tables: list[Table], unsure: list[list[str]], period: Period
 ) -> None:
-    """Fill in the counts of `edges`, and refuse an input that they show to be wrong."""
-    counts, values = count_verdicts(checked, _measures(tables, roles))
-    dropped = Counter({verdict: count for verdict, count in counts.items() if verdict not in ("kept", *NOT_ROWS)})
-    dropped["repeated_header"] = counts["header"] - sum(table.headers for table in tables)
-    edges.dropped, edges.rows_kept = dict(+dropped), counts["kept"]
-    edges.rows_read = edges.rows_kept + sum(edges.dropped.values())
-
-    if fatal := +Counter({verdict: counts[verdict] for verdict in NEVER_DROPPED}):
-        raise refusal(edges.name, checked, fatal, droppable=False)
-    if any(counts[verdict] for verdict in BAD) and (settings.bad_rows == "refuse" or not edges.rows_kept):
-        raise refusal(edges.name, checked, counts, droppable=edges.rows_kept > 0 or settings.bad_rows == "refuse")
-    if not edges.rows_read:
-        raise InputError(f"{edges.name} has {'a header but ' if counts['header'] else ''}no rows")
+    """Refuse an input that its counts show to be wrong, and describe its times and comments."""
+    name, counts, values = edges.name, checked.counts, checked.values
+    require(edges.rows_read, f"{name} has {'a header but ' if counts['header'] else ''}no rows")
     declared = [table.declared_rows for table in tables if table.declared_rows is not None]
     if len(declared) == len(tables) and sum(declared) != edges.rows_read:
         raise InputError(
-            f"{edges.name}: the size line promises {sum(declared):,} entries and there are {edges.rows_read:,}; "
+            f"{name}: the size line promises {sum(declared):,} entries and there are {edges.rows_read:,}; "
             "the file may be cut short"
         )
-    for position, table in enumerate(tables):
-        # The names in a header occur in no edge.
-        if values.get(f"joined{position}") == 0 and edges.rows_read >= _MIN_ROWS_FOR_HEADER_CHECK:
-            raise header_question(table.name, table.sample[0])
-    if roles[0].time:
-        _account_for_time(edges, values, period)
-    if not edges.rows_kept:
-        raise InputError(f"{edges.name} has no edges: no node has a neighbour")
-    if counts["comment"]:
-        edges.understood.append(f"comment lines skipped: {counts['comment']:,}")
-
-
-def _account_for_time(edges: EdgeTable, values: dict[str, Any], period: Period) -> None:
-    period.check_scale(edges.name, values["small"], values["compact"], values["timed"])
-    if not edges.rows_kept and values["timed"]:
-        raise InputError(
-            f"{edges.name}: --since and --until leave none of the {edges.rows_read:,} rows, "
-            f"whose times run from {show_time(values['first'])} to {show_time(values['last'])}"
+    for position, words in enumerate(unsure):  # the names in a header occur in no edge
+        if values[f"joined{position}"] == 0 and edges.rows_read >= _MIN_ROWS_FOR_HEADER_CHECK:
+            raise header_question(name, words)
+    if values.get("timed"):
+        period.check_scale(name, values["small"], values["compact"], values["timed"])
+        require(
+            edges.rows_kept,
+            f"{name}: --since and --until leave none of the {edges.rows_read:,} rows, "
+            f"whose times run from {show_time(values['first'])} to {show_time(values['last'])}",
         )
-    if edges.rows_kept:
-        edges.latest_time = values["latest"]
         plain = " (plain numbers, not dates)" if values["small"] > values["timed"] / 2 else ""
         edges.understood.append(f"times from {show_time(values['earliest'])} to {show_time(values['latest'])}{plain}")
+    require(edges.rows_kept, f"{name} has no edges: no node has a neighbour")
+    if counts["comment"]:
+        edges.understood.append(f"comment lines skipped: {counts['comment']:,}")
 
 
 def _link(edges: EdgeTable) -> None:

@@ -9,6 +9,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, IllegalArgumentException, PySparkException
 
 from psembed.errors import InputError
+from psembed.spark_jobs.engine.tasks import task_errors
 
 # SQLSTATE classes 22 and 42 are faults of the data and of the query.
 _CAUSED_BY_INPUT = re.compile(
@@ -23,13 +24,16 @@ _UNREADABLE_FILE = re.compile(r"(?:reading file|footer for file:?) (\S+?)\.?(?:\
 def explained(name: str, any_failure: bool = False) -> Iterator[None]:
     """Raise InputError for a failure that the input `name` caused. Others, such as a lost executor, pass through."""
     try:
-        yield
+        with task_errors():
+            yield
     except (PySparkException, Py4JJavaError) as error:
         messages = _messages(error)
         whole = "\n".join(messages)
         refused = isinstance(error, AnalysisException | IllegalArgumentException)
         if not (any_failure or refused or _CAUSED_BY_INPUT.search(whole)):
             raise
+        if re.search("DATETIME_PATTERN|Illegal pattern|pattern letter", whole):
+            raise InputError(f"{name}: --time-format is no pattern that Spark knows: {_reason(messages[0])}") from error
         if "INVALID_PARAMETER_VALUE.CHARSET" in whole:
             raise InputError(f"{name}: Spark cannot read this --encoding: {_reason(messages[-1])}") from error
         if "MALFORMED_CSV" in whole:  # Spark's parser gives up on nothing else, and cannot pass over the line

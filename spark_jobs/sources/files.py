@@ -2,24 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from py4j.protocol import Py4JJavaError
 from pyspark.sql import DataFrameReader, SparkSession
 
 from psembed.errors import InputError
 from psembed.spark_jobs.sources.failures import explained
 
+T = TypeVar("T")
 HEAD_BYTES = 1 << 16
-_HEADS_AT_ONCE = 16
+_AT_ONCE = 16
 _MANY_PATHS = 8
 _GLOB_CHARACTER = re.compile(r"[\\*?\[\]{}]")
-# These tables keep superseded rows in their data files, so only their own readers give the right rows.
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 def short_name(path: str) -> str:
@@ -37,13 +38,14 @@ class Listing:
 
     name: str
     pattern: str  # the argument, as Spark takes it
+    matches: list[str]  # the files and folders that it matches
     files: list[str]
     base: str  # the folder below which `key=value` folders are partitions
-    partition_keys: tuple[str, ...]
+    partitions: dict[str, set[str]]
 
     def reader(self, spark: SparkSession) -> DataFrameReader:
         """A reader that skips no file, whatever the session's defaults."""
-        nesting = {"basePath": self.base} if self.partition_keys else {"recursiveFileLookup": "true"}
+        nesting = {"basePath": self.base} if self.partitions else {"recursiveFileLookup": "true"}
         return spark.read.options(ignoreCorruptFiles="false", ignoreMissingFiles="false", **nesting)
 
     def paths(self, files: Sequence[str]) -> list[str]:
@@ -96,53 +98,58 @@ class FileSystems:
             path = self._path(os.path.expanduser(argument))
             system = path.getFileSystem(self._conf)
             pattern = base = system.makeQualified(path).toString()
+            matches = [base]
             if system.exists(path):
                 pattern = literal(base)
-            elif system.globStatus(path):
+            elif matches := self.glob(pattern):
                 base = "/".join(takewhile(lambda part: not _GLOB_CHARACTER.search(part), pattern.split("/")))
             else:
                 raise InputError(f"{argument}: there is no such file or folder")
             found = self.spark.read.load(pattern, "binaryFile", recursiveFileLookup="true").inputFiles()
-            files = sorted(self._plain(uri) for uri in found)
-            for log, kind in _TABLE_LOGS.items():
-                if files != [base] and any(
-                    system.globStatus(self._path(f"{at}/{log}")) for at in {literal(base), pattern}
-                ):
-                    raise InputError(f"{argument} is a {kind} table, not plain files; read it with --table or --sql")
-        if not files:
-            raise InputError(f"{argument} is empty, or holds only names that Spark skips: those starting with _ or .")
-        return Listing(short_name(argument), pattern, files, base, _partition_keys(base, files))
+        files = sorted(unquote(uri).replace(":///", ":/", 1) for uri in found)  # as Hadoop prints a path
+        return Listing(short_name(argument), pattern, matches, files, base, _partitions(base, files))
+
+    def glob(self, pattern: str) -> list[str]:
+        path = self._path(pattern)
+        return [status.getPath().toString() for status in path.getFileSystem(self._conf).globStatus(path) or ()]
+
+    def exists(self, file: str) -> bool:
+        """False too where access is denied, as it may be above the folder that the user named."""
+        path = self._path(file)
+        try:
+            return path.getFileSystem(self._conf).exists(path)
+        except Py4JJavaError as error:
+            if not re.search("AccessDenied|AccessControl|403", str(error.java_exception)):
+                raise
+            return False
 
     def head(self, file: str) -> bytes:
         """The first HEAD_BYTES of a file, decompressed if its extension names a codec."""
-        with explained(file, any_failure=True):
-            stream = self._open(self._conf, self._path(file))
-            try:
-                return bytes(stream.readNBytes(HEAD_BYTES))
-            finally:
-                stream.close()
+        with explained(file, any_failure=True), closing(self._open(self._conf, self._path(file))) as stream:
+            return bytes(stream.readNBytes(HEAD_BYTES))
 
-    def heads(self, files: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        """Each file with its head. Only a few are held at a time."""
-        if len(files) == 1:
-            yield files[0], self.head(files[0])
-            return
-        with ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
-            for start in range(0, len(files), _HEADS_AT_ONCE):
-                batch = files[start : start + _HEADS_AT_ONCE]
-                yield from zip(batch, pool.map(self.head, batch), strict=True)
+    def parquet_footer(self, file: str) -> bytes:
+        path = self._path(file)
+        system = path.getFileSystem(self._conf)
+        with explained(file, any_failure=True), closing(system.open(path)) as stream:
+            size = system.getFileStatus(path).getLen()
+            stream.seek(max(size - 8, 0))
+            length = min(int.from_bytes(stream.readNBytes(4), "little") + 8, size)
+            stream.seek(size - length)
+            return bytes(stream.readNBytes(length))
 
     @staticmethod
-    def _plain(uri: str) -> str:
-        """A URI as Hadoop prints a path: not escaped, and without an empty authority."""
-        return unquote(uri).replace(":///", ":/", 1)
+    def each(ask: Callable[[str], T], paths: Sequence[str]) -> Iterator[tuple[str, T]]:
+        """Each path with its answer. A few are asked for at once, and only those are held."""
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            for start in range(0, len(paths), _AT_ONCE):
+                batch = paths[start : start + _AT_ONCE]
+                yield from zip(batch, (pool.map if len(paths) > _MANY_PATHS else map)(ask, batch), strict=True)
 
 
-def _partition_keys(base: str, files: list[str]) -> tuple[str, ...]:
-    """The keys of the `key=value` folders, if all files lie in such folders and nowhere else."""
-    nestings = {
-        tuple(folder.partition("=")[0] if "=" in folder else "" for folder in file[len(base) :].split("/")[1:-1])
-        for file in files
-    }
-    keys = nestings.pop()
-    return keys if all(keys) and not nestings else ()
+def _partitions(base: str, files: list[str]) -> dict[str, set[str]]:
+    """The values of each key of `key=value` folders, if all files lie in such folders and nowhere else."""
+    paths = {tuple(folder.partition("=") for folder in file[len(base) :].split("/")[1:-1]) for file in files}
+    nestings = {tuple(key if equals else "" for key, equals, _ in path) for path in paths}
+    keys = nestings.pop() if len(nestings) == 1 else ()
+    return {key: {path[level][2] for path in paths} for level, key in enumerate(keys) if all(keys)}

@@ -1,90 +1,103 @@
 """Reads a set of ids: text with one on each line, or the id column of a table."""
 
-import re
-from functools import reduce
+import logging
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.accounting import NOT_ROWS, measure
+from psembed.spark_jobs.sources.accounting import check_rows, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list
-from psembed.spark_jobs.sources.dialect import PLAIN_COMMENT, split
-from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.files import FileSystems
-from psembed.spark_jobs.sources.inputs import identify, open_files
-from psembed.spark_jobs.sources.lines import ENCODING_ADVICE, read_lines
+from psembed.spark_jobs.sources.delimited import parse_line
+from psembed.spark_jobs.sources.inputs import open_inputs
+from psembed.spark_jobs.sources.lines import NULL
 from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.subjects import IDS
 from psembed.spark_jobs.sources.table import Table
 from psembed.spark_jobs.sources.values import check_id_type
 
+log = logging.getLogger(__name__)
 
-def read_id_list(spark: SparkSession, path: str, encoding: str = "UTF-8", column: str = "id") -> DataFrame:
-    """Each id once, as text in the one `column`. The frame is cached, and the caller's to release."""
-    storage = FileSystems(spark)
-    listing = storage.list_one(path)
-    format, heads = identify(storage, listing, "auto", encoding)
-    top = _first_lines(next(heads).lines) if format == "csv" else []
-    if format == "csv" and not _has_columns(listing.name, top):
-        header = [line for line in top[:1] if _names_ids(line)]
-        rows = _whole_lines(read_lines(spark, listing, listing.files, encoding).where(~F.col("line").isin(header)))
-    else:
-        tables = open_files(storage, listing, SourceSettings(header=True, encoding=encoding))
-        rows = reduce(DataFrame.union, map(_id_column, tables))
-    rows = rows.toDF("text", "bad").where("bad or trim(text) != ''")
-    ids = rows.select(F.when(~F.col("bad"), F.col("text")).alias(column)).distinct().persist()
-    try:
-        with explained(listing.name):
-            found = measure(ids, {"good": F.count(column), "all": F.count("*")})
-        require(found["all"], f"{listing.name} has no ids")
-        require(
-            found["good"] == found["all"],
-            f"{listing.name} has broken rows, or bytes that are not text; mend the rows, or {ENCODING_ADVICE}",
+_COLUMNS = ("id", "type", "written", "exact")
+
+
+def read_id_list(
+    spark: SparkSession, path: str, encoding: str = "UTF-8", known: DataFrame | None = None, strict: bool = False
+) -> DataFrame:
+    """The strings `id` and `type`, each pair once. A type is null if the list has none. The caller unpersists it.
+
+    What is an `id` of `known` as it is written is taken so, though it may look like a header, a comment or padding.
+    With `strict`, a line that may name a known id by accident is refused.
+    """
+    nodes = (spark.range(0) if known is None else known).select(F.col("id").cast("string").alias("node"))
+
+    def parse(table: Table) -> DataFrame:
+        rows = _spellings(table)
+        odd = rows.where("verdict is not null or not written <=> id").select(F.col("written").alias("node"))
+        rows = rows.join(nodes.join(odd, "node", "semi").distinct(), F.col("written") == F.col("node"), "left")
+        exact = F.expr(
+            "node is not null and coalesce(verdict in ('blank', 'header', 'comment', 'comment_or_edge'), true)"
         )
-    except BaseException:
-        ids.unpersist()
-        raise
+        rows = rows.withColumns({"id": F.when(exact, F.col("written")).otherwise(F.col("id")), "exact": exact})
+        rows = rows.withColumn("verdict", F.when(~F.col("exact"), F.col("verdict")))
+        typed = F.expr("case when trim(type) = '' then 'untyped_node' end")
+        return with_verdict(replace(table, frame=rows), {key: F.col(key) for key in _COLUMNS}, [typed])
+
+    tables = open_inputs(spark, [path], SourceSettings(encoding=encoding), IDS)
+    checked = check_rows(tables, parse, measures={"exact": F.expr("min(if(exact, id, null))")}, cache=True)
+    try:
+        require(checked.counts["kept"], f"{checked.name} has no ids")
+        if (example := checked.values["exact"]) is not None:
+            log.warning(
+                "%s: lines such as %r are ids of nodes as they are written, and are taken so", path, example[:80]
+            )
+        if strict:
+            _refuse_accidents(tables, checked.name, checked.kept, nodes)
+        ids = checked.kept.select("id", "type").distinct().persist()
+        ids.count()
+    finally:
+        checked.rows.unpersist()
     return ids
 
 
-def _first_lines(lines: list[str]) -> list[str]:
-    """Less blanks, comments, and the line that tells Excel the separator."""
-    return [line for line in lines if line.strip() and not re.match(rf'{PLAIN_COMMENT}|"?sep=."?$', line)][:10]
+def _spellings(table: Table) -> DataFrame:
+    """Add `id`, without the spaces and quotes around it; `written`, with them; and `type`."""
+    kind = None
+    if table.unnamed and table.delimiter is None:
+        written, first = F.make_valid_utf8("line"), table.sample[0][0] if table.sample else ""
+        text = F.regexp_replace(written, r"^\s+|\s+$", "")
+        unquoted = F.replace(F.regexp_extract(text, r'^"(.*)"$', 1), F.lit('""'), F.lit('"'))
+        id = F.when(text.rlike('^".*"$'), unquoted).when(text != NULL, text)
+        is_header = first.strip().strip('"').casefold() in ("id", "ids", "node", "nodes", "node_id", "node id")
+        header = F.when(F.lit(is_header) & (written == first), "header")
+    else:
+        named = [field for field in table.fields if field.name]
+        field = named[0] if len(named) == 1 else by_name(table, names.NODES, "a table of one", named)
+        if field is None:
+            raise InputError(f"{table.name} needs a column named id, and has {column_list(table)}")
+        check_id_type(table.name, field.name, field.type)
+        kind = by_name(table, names.NODE_TYPES[:1], "a table of one", [one for one in named if one != field])
+        id = written = F.col(field.key).cast("string")
+        header = F.lit(None)
+        if table.delimiter and field.key.startswith("c"):
+            cell = parse_line(F.col("line"), table.delimiter, len(table.fields), trim=False)[field.key]
+            written = F.when(~F.col("verdict").eqNullSafe("header"), cell)
+    verdict = F.coalesce("verdict", header, F.when(F.coalesce(F.trim(id), F.lit("")) == "", "blank"))
+    type = F.coalesce(F.col(kind.key).cast("string"), F.lit("")) if kind else F.lit(None).cast("string")
+    return table.frame.withColumns({"id": id, "written": written, "type": type, "verdict": verdict})
 
 
-def _names_ids(cell: str) -> bool:
-    return cell.strip().strip('"').casefold() in ("id", "node", "node_id", "node id")
-
-
-def _has_columns(name: str, lines: list[str]) -> bool:
-    """Whether the first line is a header of several columns. One further down is refused."""
-
-    def is_header(line: str) -> bool:
-        cells = (cell for mark in ",;\t|" if len(row := split(line, mark)) > 1 for cell in row)
-        return any(names.stem(cell) in names.NODES[0] or re.search(r"(?i:[_ ]id)$|[a-z]I[dD]$", cell) for cell in cells)
-
-    header = next(filter(is_header, lines), None)
-    if header is not None and header != lines[0]:
-        raise InputError(f"{name}: the header seems to be {header[:60]!r}, below other text; remove the lines above it")
-    return header is not None
-
-
-def _whole_lines(lines: DataFrame) -> DataFrame:
-    """A line is an id, whatever it holds, less the space and the quotes around it."""
-    line = F.make_valid_utf8("line")
-    text = F.regexp_replace(line, r"^\s+|\s+$", "")
-    quoted = F.replace(F.regexp_extract(text, r'^"(.*)"$', 1), F.lit('""'), F.lit('"'))
-    ids = F.when(text.rlike('^".*"$'), quoted).otherwise(text)
-    return lines.where(~line.rlike(PLAIN_COMMENT)).select(ids, ~F.is_valid_utf8("line"))
-
-
-def _id_column(table: Table) -> DataFrame:
-    field = table.fields[0] if len(table.fields) == 1 else by_name(table, names.NODES, "a table of one", table.fields)
-    if field is None:
-        raise InputError(f"{table.name} needs a column named id, and has {column_list(table)}")
-    check_id_type(table.name, field.name, field.type)
-    if not table.text:
-        return table.frame.select(F.col(field.key).cast("string"), F.lit(False))
-    rows = table.frame.where(f"verdict is null or verdict not in {NOT_ROWS}")
-    return rows.select(field.key, F.col("verdict").isNotNull())
+def _refuse_accidents(tables: list[Table], name: str, rows: DataFrame, nodes: DataFrame) -> None:
+    """Refuse pandas' header `0`, and spaces that may belong to the id of a node that is gone."""
+    zero = any(table.unnamed and table.sample[:1] == [["0"]] for table in tables)
+    padded = F.expr("not exact and written != id and trim(written) = id") & ~F.col("id").rlike(r"^\d+$")
+    unsure = rows.where(padded | (F.lit(zero) & (F.col("id") == "0"))).join(nodes, F.col("id") == F.col("node"), "semi")
+    for id, written in unsure.select("id", "written").take(1):
+        if id == "0":
+            raise InputError(
+                f"{name}: the first line, 0, may be the header that pandas writes, or the node 0; "
+                "replace it with the header id if it is no node, or else put a line id above it"
+            )
+        raise InputError(f"{name}: no node has the id {written!r}, but one has {id!r}; remove the spaces or the line")

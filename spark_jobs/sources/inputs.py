@@ -1,33 +1,38 @@
-"""Opens each input, whatever its format, as tables."""
+"""The one reader of tables: opens each input, whatever its format and whatever its rows are."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
 
-from psembed.errors import InputError
-from psembed.spark_jobs.sources.adjacency import read_adjacency
-from psembed.spark_jobs.sources.delimited import read_delimited
+from psembed.errors import InputError, require
+from psembed.spark_jobs.sources.adjacency import ATTRIBUTED_EDGE, read_adjacency, read_attributed_edges
+from psembed.spark_jobs.sources.columnar import COLUMNAR, read_columnar
+from psembed.spark_jobs.sources.delimited import Group, read_delimited
+from psembed.spark_jobs.sources.dialect import Dialect, detect_dialect
 from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.files import FileSystems, Listing
-from psembed.spark_jobs.sources.formats import detect_format
-from psembed.spark_jobs.sources.json_lines import first_object, read_json_lines
-from psembed.spark_jobs.sources.lines import Head, decode_head, read_lines
+from psembed.spark_jobs.sources.files import HEAD_BYTES, FileSystems, Listing
+from psembed.spark_jobs.sources.formats import detect_format, extension
+from psembed.spark_jobs.sources.json_lines import read_json_lines
+from psembed.spark_jobs.sources.lakes.discovery import open_lake_tables
+from psembed.spark_jobs.sources.lines import PLAIN_COMMENT, Head, decode_head, line_verdict, read_lines
 from psembed.spark_jobs.sources.matrix_market import read_matrix_market
-from psembed.spark_jobs.sources.settings import Format, SourceSettings
-from psembed.spark_jobs.sources.table import Table, from_frame
+from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.subjects import EDGES, Subject
+from psembed.spark_jobs.sources.table import Field, Table, from_frame, partition_fields
+from psembed.spark_jobs.sources.values import MAX_ID_BYTES
 
-COLUMNAR = {"parquet": "Parquet", "orc": "ORC"}
 
-
-def open_inputs(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings: SourceSettings) -> list[Table]:
+def open_inputs(
+    spark: SparkSession, inputs: Sequence[str] | DataFrame, settings: SourceSettings, subject: Subject = EDGES
+) -> list[Table]:
     given = isinstance(inputs, DataFrame) or len(inputs) > 0
     if given + (settings.table is not None) + (settings.sql is not None) != 1:
-        raise InputError("give the edges in exactly one way: as paths, with --table, or with --sql")
+        raise InputError(f"give the {subject.name} in exactly one way: as paths, with --table, or with --sql")
     if isinstance(inputs, DataFrame):
-        if inputs.isStreaming:
-            raise InputError("the DataFrame is a stream; pass a batch DataFrame")
+        require(not inputs.isStreaming, "the DataFrame is a stream; pass a batch DataFrame")
         return [from_frame("the DataFrame", inputs, "a Spark DataFrame")]
     if settings.table is not None:
         with explained(f"--table {settings.table}", any_failure=True):
@@ -35,82 +40,97 @@ def open_inputs(spark: SparkSession, inputs: Sequence[str] | DataFrame, settings
     if settings.sql is not None:
         with explained("the --sql query", any_failure=True):
             return [from_frame("the query", spark.sql(settings.sql), "Spark SQL")]
-    storage = FileSystems(spark)
-    return [table for listing in list_inputs(storage, inputs) for table in open_files(storage, listing, settings)]
-
-
-def list_inputs(storage: FileSystems, paths: Sequence[str]) -> list[Listing]:
-    listings = storage.list_all([paths] if isinstance(paths, str) else [str(path) for path in paths])
-    seen: set[str] = set()
-    for listing in listings:
+    systems, tables, seen = FileSystems(spark), [], set[str]()
+    for listing in systems.list_all([inputs] if isinstance(inputs, str) else [str(path) for path in inputs]):
         if twice := seen.intersection(listing.files):
             raise InputError(f"{min(twice)} is named twice among the inputs, so its rows would count double")
         seen.update(listing.files)
-    return listings
+        with explained(listing.name):
+            tables += open_lake_tables(systems, listing) or _open_files(systems, listing, settings, subject)
+    return tables
 
 
-def identify(storage: FileSystems, listing: Listing, format: Format, encoding: str) -> tuple[Format, Iterator[Head]]:
-    """The format of the files and, if it is text, the head of each that is not blank."""
-
+def _open_files(systems: FileSystems, listing: Listing, settings: SourceSettings, subject: Subject) -> list[Table]:
     def name(file: str) -> str:
         return listing.name if file == listing.base else file[len(listing.base) + 1 :]
 
-    heads = ((file, head) for file, head in storage.heads(listing.files) if head)
-    first = next(heads, None)
-    if first is None:
+    def format_of(file: str, head: bytes) -> str:
+        return detect_format(file, name(file), head) if settings.format == "auto" else settings.format
+
+    require(listing.files, f"{listing.name} is empty, or holds only names that Spark skips: those starting with _ or .")
+    starts = ((file, head) for file, head in systems.each(systems.head, listing.files) if head)
+    if (first := next(starts, None)) is None:
         raise InputError(f"{listing.name} is empty")
-    found = detect_format(first[0], name(first[0]), first[1]) if format == "auto" else format
+    if (format := format_of(*first)) in COLUMNAR:
+        return [read_columnar(systems, listing, format)]
 
     def texts() -> Iterator[Head]:
-        blank = True
-        for file, head in chain([first], heads):
-            if format == "auto" and detect_format(file, name(file), head) != found:
+        for file, start in chain([first], starts):
+            if format_of(file, start) != format:
                 raise InputError(
                     f"{listing.name}: {name(first[0])} and {name(file)} differ in format; pass them as separate inputs"
                 )
-            text = decode_head(file, name(file), head, encoding)
-            if not text.whole or any(line.strip() for line in text.lines):
-                blank = False
-                yield text
-        if blank:
-            raise InputError(f"{listing.name} is empty")
+            head = decode_head(file, name(file), start, settings.encoding)
+            if not head.whole or any(line.strip() for line in head.lines):
+                yield head
 
-    return found, texts()
+    def lines(files: Sequence[str] = listing.files) -> DataFrame:
+        return read_lines(systems.spark, listing, files, settings.encoding)
+
+    others = texts()
+    if (head := next(others, None)) is None:
+        raise InputError(f"{listing.name} is empty")
+    heads, top = chain([head], others), _first_lines(head)
+    if format == "mtx":
+        return [read_matrix_market(one.name, one.lines, lines([one.file])) for one in heads]
+    if format == "adjacency":
+        return [read_adjacency(listing.name, lines(), settings.delimiter)]
+    if format == "jsonl":
+        tables = [read_json_lines(listing.name, head, lines())]
+    elif subject is EDGES and settings.format == "auto" and top and re.match(ATTRIBUTED_EDGE, top[0]):
+        tables = [read_attributed_edges(listing.name, lines())]
+    else:
+        tables, groups = [], _group_by_dialect(listing.name, heads, settings, subject)
+        for dialect, group in groups.items():
+            called, rows = listing.name if len(groups) == 1 else group.name, lines(group.files)
+            if dialect is None:
+                rows = rows.withColumns({"c0": F.col("line"), "verdict": line_verdict()})
+                tables.append(Table(called, rows, [Field("1", "c0")], "text", unnamed=1, sample=group.rows))
+            else:
+                tables.append(read_delimited(called, rows, dialect, group))
+    for table in tables:
+        table.fields += partition_fields(list(listing.partitions))
+    return tables
 
 
-def read_columnar(spark: SparkSession, listing: Listing, format: Format) -> DataFrame:
-    with explained(f"{listing.name} ({COLUMNAR[format]})", any_failure=True):
-        try:
-            return listing.reader(spark).load(listing.pattern, format, mergeSchema="true")
-        except AnalysisException as error:
-            if "TIMESTAMP(NANOS" not in str(error):
-                raise
-        # pandas writes nanoseconds. Spark reads them as integers, but infers that only under this setting,
-        # which is made in a copy of the caller's session.
-        copy = SparkSession(spark.sparkContext, spark._jsparkSession.cloneSession())
-        copy.conf.set("spark.sql.legacy.parquet.nanosAsLong", "true")
-        schema = listing.reader(copy).load(listing.pattern, format, mergeSchema="true").schema
-        return listing.reader(spark).load(listing.pattern, format, schema)
+def _first_lines(head: Head) -> list[str]:
+    return [line for line in head.lines if line.strip() and not re.match(PLAIN_COMMENT, line)]
 
 
-def open_files(storage: FileSystems, listing: Listing, settings: SourceSettings) -> list[Table]:
-    spark = storage.spark
-    format, heads = identify(storage, listing, settings.format, settings.encoding)
-    if format in COLUMNAR:
-        return [from_frame(listing.name, read_columnar(spark, listing, format), COLUMNAR[format])]
-    with explained(listing.name):
-        if format == "csv":
-            tables = read_delimited(spark, listing, heads, settings)
-            if not tables:
-                raise InputError(f"{listing.name} has no rows, only comments or separators")
-            return tables
-        if format == "mtx":
-            return [
-                read_matrix_market(head.name, head.lines, read_lines(spark, listing, [head.file], settings.encoding))
-                for head in heads
-            ]
-        head = next(heads)
-        lines = read_lines(spark, listing, listing.files, settings.encoding)
-        if format == "adjacency":
-            return [read_adjacency(listing.name, lines, settings.delimiter)]
-        return [read_json_lines(listing.name, first_object(head), lines, listing.partition_keys)]
+def _group_by_dialect(
+    name: str, heads: Iterator[Head], settings: SourceSettings, subject: Subject
+) -> dict[Dialect | None, Group]:
+    """Part files are matched by their own headers. Files that are read as whole lines have no dialect."""
+    groups: dict[Dialect | None, Group] = {}
+    for head in heads:
+        dialect = detect_dialect(head, settings, subject)
+        if dialect or not subject.guess_header:
+            rows = dialect.rows if dialect else [[line] for line in _first_lines(head)]
+            groups.setdefault(dialect, Group(head.name)).add(head.file, rows, dialect.preamble if dialect else ())
+        elif not head.whole:
+            raise InputError(
+                f"{head.name}: no row ends within the first {HEAD_BYTES:,} bytes, and an id has at most "
+                f"{MAX_ID_BYTES:,}; {subject.form or 'for adjacency lists pass --format adjacency'}"
+            )
+        if subject is EDGES and settings.format == "auto" and extension(head.file) in ("adjlist", "adj"):
+            require(
+                not dialect or dialect.header, f"{head.name} is named like adjacency lists; pass --format adjacency"
+            )
+    require(groups, f"{name} has no rows, only comments or separators")
+    if len(groups) > 1 and not all(dialect and dialect.header for dialect in groups):
+        first, second = list(groups.values())[:2]
+        raise InputError(
+            f"{name}: {first.name} and {second.name} differ in header, delimiter or number of columns; "
+            "give every file a header, or make them alike"
+        )
+    return groups

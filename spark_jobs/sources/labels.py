@@ -1,6 +1,4 @@
-"""Reads a table of nodes' labels, with one row for each node and label."""
-
-from functools import reduce
+"""Reads the tables that say one thing of each node: its labels, or its type."""
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -8,79 +6,71 @@ from pyspark.sql.types import ArrayType
 
 from psembed.errors import InputError, require
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.accounting import BAD, count_verdicts, refusal, with_example
+from psembed.spark_jobs.sources.accounting import check_rows, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list
-from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
 from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.subjects import LABELS, NODES, Subject
 from psembed.spark_jobs.sources.table import Field, Table
-from psembed.spark_jobs.sources.values import check_id_type, id_verdict
+from psembed.spark_jobs.sources.values import LIST, check_id_type, id_verdict, parse_list
 
-_LABELS = [frozenset({"label", "labels"}), frozenset({"class", "category", "group", "target"})]
+_ONE = "a table that has only one"
 
 
 def read_labels(spark: SparkSession, path: str, encoding: str) -> DataFrame:
     """The strings `id` and `label`, and `type` if the table has one. A row with no label is left out."""
-    tables = open_inputs(spark, [path], SourceSettings(header=True, encoding=encoding))
-    if any(table.headers and not _has_names(table) for table in tables):
-        tables = open_inputs(spark, [path], SourceSettings(header=False, encoding=encoding))
-    with explained(path):
-        checked = reduce(DataFrame.unionByName, map(_check_rows, tables))
-        counts, _ = count_verdicts(checked, {})
-        if any(counts[verdict] for verdict in BAD):
-            raise refusal(path, checked, counts, droppable=False)
-    rows = checked.where("verdict is null").withColumn("label", F.explode("labels"))
-    return rows.where("trim(label) != ''").drop("verdict", "example", "labels")
+
+    def parse(table: Table) -> DataFrame:
+        node, label = _columns(table, LABELS, "label", names.LABELS)
+        # In a column of single labels, `[0, 10]` may be the name of a range.
+        lists = LIST if label.name.lower() == "labels" or isinstance(label.type, ArrayType) else r"""^\[(\]$|['"])"""
+        labels = parse_list(table, label, F.array(F.col(label.key).cast("string")), lists)
+        values = {"id": F.col(node.key).cast("string"), "labels": labels.cast("array<string>")}
+        verdicts = [id_verdict(node.key, node.type)]
+        if len(table.fields) > 2 and (kind := by_name(table, names.NODE_TYPES, _ONE, table.fields)):
+            values["type"] = F.col(kind.key).cast("string")
+            verdicts.append(F.when(values["type"].isNull(), "untyped_node"))
+        verdicts.append(F.when(F.lit(table.text) & F.isnull("labels"), "no_list"))
+        return with_verdict(table, values, verdicts)
+
+    rows = check_rows(open_inputs(spark, [path], SourceSettings(encoding=encoding), LABELS), parse).kept
+    return rows.withColumn("label", F.explode("labels")).where("trim(label) != ''").drop("labels")
 
 
-def _has_names(table: Table) -> bool:
-    """Whether the first line of a text file is a header. One that may be either is refused."""
-    first = [field.name for field in table.fields]
-    for row in table.sample[:10]:
-        require(
-            row == first or not (names.is_column_like(row[0]) and _names_labels(row)),
-            f"{table.name}: the header seems to be {','.join(row)[:60]!r}, below other text; remove the lines above it",
+def read_node_types(spark: SparkSession, path: str, encoding: str) -> DataFrame:
+    """One row a node, with the strings `node` and `type`. A row that lacks either gives no type."""
+
+    def parse(table: Table) -> DataFrame:
+        node, kind = _columns(table, NODES, "type", names.NODE_TYPES)
+        values = {"node": F.col(node.key).cast("string"), "type": F.col(kind.key).cast("string")}
+        return with_verdict(table, values, [id_verdict(node.key, node.type)])
+
+    rows = check_rows(open_inputs(spark, [path], SourceSettings(encoding=encoding), NODES), parse, "drop").kept
+    nodes = (
+        rows.where("trim(type) != ''").groupBy("node").agg(F.min("type").alias("type"), F.max("type").alias("other"))
+    )
+    for node, one, other in nodes.where("type != other").take(1):
+        raise InputError(
+            f"{path}: node {node!r} is both {one!r} and {other!r}; where types share ids, "
+            "use --src-type and --dst-type, or src_type and dst_type columns in the edges"
         )
-    if names.is_column_like(first[0]) or _names_labels(first):
-        return True
+    return nodes.select("node", "type")
+
+
+def _columns(table: Table, subject: Subject, what: str, usual: list[frozenset[str]]) -> tuple[Field, Field]:
+    """The column of nodes and that of `what`. Two columns need no names, unless they have those of other things."""
+    widest = max(table.sample, key=len, default=[])
     require(
-        any(map(str.isdigit, first[0])),
-        f"{table.name}: cannot tell whether the first line ({column_list(table)}) is a header; "
-        "start the file with one that names the columns node and label",
+        not table.unnamed or len(widest) < 3, f"{table.name} has rows such as {' '.join(widest)[:60]!r}; {subject.form}"
     )
-    return False
-
-
-def _names_labels(row: list[str]) -> bool:
-    return any(names.stem(cell) in _LABELS[0] for cell in row)
-
-
-def _columns(table: Table) -> tuple[Field, Field, Field | None]:
-    node, label, kind = (
-        by_name(table, usual, "a table that has only one", table.fields)
-        for usual in (names.NODES, _LABELS, names.NODE_TYPES)
-    )
-    if len(table.fields) == 2:
-        rest = [field for field in table.fields if field not in (node, label)]
-        return node or rest[0], label or rest[-1], None
-    if not (node and label):
-        raise InputError(f"{table.name}: labels need columns named node and label, and found {column_list(table)}")
-    return node, label, kind
-
-
-def _check_rows(table: Table) -> DataFrame:
-    node, label, kind = _columns(table)
+    node, value = (by_name(table, stems, _ONE, table.fields) for stems in (names.NODES, usual))
+    named = [field for field in table.fields if field.name]
+    if table.unnamed or (len(named) == 2 and (value or subject is LABELS)):
+        rest = [field for field in named[:2] if field not in (node, value)]
+        node, value = node or rest[0], value or rest[-1]
+    if not (node and value):
+        raise InputError(
+            f"{table.name}: {subject.name} need columns named node and {what}, and found {column_list(table)}"
+        )
     check_id_type(table.name, node.name, node.type)
-    labels = F.col(label.key) if isinstance(label.type, ArrayType) else F.array(label.key)
-    verdicts = [*([F.col("verdict")] if table.text else []), id_verdict(node.key, node.type)]
-    if kind:
-        verdicts.append(F.when(F.col(kind.key).isNull(), "untyped_node"))
-    shown = F.col("line") if table.text else F.to_json(F.struct(F.col(label.key).alias("label")))
-    checked = table.frame.withColumn("verdict", F.coalesce(*verdicts))
-    return with_example(checked, shown, F.col("file") if table.text else F.lit(None).cast("string")).select(
-        F.col(node.key).cast("string").alias("id"),
-        labels.cast("array<string>").alias("labels"),
-        *([F.col(kind.key).cast("string").alias("type")] if kind else []),
-        "verdict",
-        "example",
-    )
+    return node, value

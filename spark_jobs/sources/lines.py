@@ -5,14 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
-from psembed.errors import InputError
+from psembed.errors import InputError, require
 from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 
 ENCODING_ADVICE = "save the text as UTF-8, or pass --encoding, such as ISO-8859-1 or UTF-16"
+PLAIN_COMMENT = r"^\s*[#%]([\s#%]|$)"  # unlike `#tag`, which may be an id; means the same to Python and to Java
+NULL = "\\N"  # as Hive, MySQL and PostgreSQL write it
 _NO_DELIMITER = "\uffff"  # a code point that Unicode keeps out of text
 
 
@@ -36,20 +38,27 @@ def decode_head(file: str, name: str, head: bytes, encoding: str) -> Head:
     except UnicodeError:
         raise InputError(f"{name} is not {encoding} text; {ENCODING_ADVICE}") from None
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
-    if lines[0].count("\0") > 1:
-        raise InputError(f"{name} is not {encoding} text; {ENCODING_ADVICE}")
+    require(lines[0].count("\0") < 2, f"{name} is not {encoding} text; {ENCODING_ADVICE}")
     return Head(file, name, lines if whole else lines[:-1], whole)
 
 
 def read_lines(spark: SparkSession, listing: Listing, files: Sequence[str], encoding: str) -> DataFrame:
-    """Columns `line`, `file`, and a string `p0`, `p1`... for each partition key."""
-    schema = StructType([StructField(name, StringType()) for name in ("_line", *listing.partition_keys)])
+    """Columns `line`, a string `p0`, `p1`... for each partition key, `file`, its `path`, and the `start` of a split."""
+    schema = StructType([StructField(name, StringType()) for name in ("_line", *listing.partitions)])
     reader = listing.reader(spark).schema(schema)
     if codecs.lookup(encoding).name == "utf-8":
         frame = reader.text(listing.paths(files))
     else:  # only the CSV reader takes an encoding
         frame = reader.csv(listing.paths(files), sep=_NO_DELIMITER, quote="", encoding=encoding, multiLine=True)
-    keys = [f"p{position}" for position in range(len(listing.partition_keys))]
-    named = frame.select("*", "_metadata.file_name").toDF("line", *keys, "file")
+    keys = [f"p{position}" for position in range(len(listing.partitions))]
+    places = frame.select("*", *(f"_metadata.file_{part}" for part in ("name", "path", "block_start")))
+    named = places.toDF("line", *keys, "file", "path", "start")
     # Files that were joined keep their byte-order marks. Bytes that are not UTF-8 must stay, to be refused.
     return named.withColumn("line", F.expr("if(startswith(line, '\ufeff'), substr(line, 2), coalesce(line, ''))"))
+
+
+def line_verdict() -> Column:
+    """The verdicts that need no parsing. Further cases can be chained to it."""
+    line = F.col("line")
+    undecodable = F.when(F.expr("not is_valid_utf8(line)"), "undecodable")
+    return undecodable.when(line.rlike(r"^\s*$"), "blank").when(line.rlike(PLAIN_COMMENT), "comment")

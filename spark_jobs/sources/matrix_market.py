@@ -44,7 +44,6 @@ def read_matrix_market(name: str, head: list[str], lines: DataFrame) -> Table:
         frame.withColumn("verdict", verdict),
         [Field(str(i + 1), f"c{i}") for i in range(width)],
         f"Matrix Market, {rows:,} by {columns:,}, {banner[1]}, {banner[2]}",
-        text=True,
         unnamed=width,
         roles={"weight": 2} if width == 3 else {},
         types=None if rows == columns else ("row", "column"),

@@ -11,7 +11,7 @@ def _words(text: str) -> frozenset[str]:
 _ACTORS = _words("user customer visitor member account buyer reviewer author session basket order playlist")
 _THINGS = _words(
     "item product sku asin movie film book isbn track song artist album video article paper page post "
-    "business venue store merchant listing game app ad tag category content"
+    "business venue store merchant listing game app ad offer event restaurant tag category content"
 )
 
 # Names for the two ends of an edge, from the surest to the least sure.
@@ -23,6 +23,7 @@ ENDS = [
     (_words("origin"), _words("dest destination")),
     (_words("start"), _words("end")),
     (_words("head"), _words("tail")),
+    (_words("subject"), _words("object")),
     (_words("parent"), _words("child")),
     (_words("sender"), _words("receiver recipient")),
     (_words("follower"), _words("followee followed")),
@@ -39,14 +40,23 @@ SRC_TYPES = [_words("srctype sourcetype fromtype")]
 DST_TYPES = [_words("dsttype desttype destinationtype targettype totype")]
 NODES = [_words("node id vertex"), _words("name")]
 NODE_TYPES = [_words("type nodetype"), _words("kind")]
+LABELS = [_words("label labels"), _words("class category group target")]
+WALKS = [_words("walk walks")]
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]  # in a cell
+# Beside `user`, these name another user.
+_PEOPLE = r"friend|follow|contact|connect|neighbo|trust|refer|other|target|dst|dest|to$|person|.*(er|or|ee|ent|ant)$"
 
 _ANY_USUAL = frozenset().union(*(side for pair in ENDS for side in pair), *WEIGHTS, *TIMES, *NODES, *NODE_TYPES) - {"w"}
 
 
 def stem(name: str) -> str:
-    """`User_ID` and `userId` give `user`."""
-    letters = re.sub(r"[\W_]", "", name.casefold())
+    """`User_ID`, `userId` and RecBole's `user_id:token` give `user`."""
+    letters = re.sub(r":(token|float)$|[\W_]", "", name.casefold())
     return letters.removesuffix("id") or letters
+
+
+def any_of(names: Sequence[str], usual: list[frozenset[str]]) -> bool:
+    return any(stem(name) in stems for name in names for stems in usual)
 
 
 def numbered_pair(names: Sequence[str]) -> tuple[int, int] | None:
@@ -73,11 +83,9 @@ def is_column_like(name: str) -> bool:
 
 def are_different_kinds(source: str, destination: str) -> bool:
     """Whether two columns name different kinds of thing, which are likely to be numbered apart."""
-    stems = {stem(source), stem(destination)}
-    return len(stems) == 2 and (stems <= _ACTORS | _THINGS or (len(stems & _THINGS) == 1 and _unrelated(stems)))
-
-
-def _unrelated(stems: set[str]) -> bool:
-    """False for `item` beside `related_item`."""
-    shorter, longer = sorted(stems, key=len)
-    return shorter not in longer
+    shorter, longer = stems = sorted((stem(source), stem(destination)), key=len)
+    if set(stems) <= _ACTORS | _THINGS:
+        return shorter != longer
+    unknown = [one for one in stems if one not in _ACTORS and not re.match(_PEOPLE, one)]
+    # `item` and `related_item` are of one kind.
+    return shorter not in longer and bool(_THINGS.intersection(stems) or (_ACTORS.intersection(stems) and unknown))

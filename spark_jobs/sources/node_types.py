@@ -1,16 +1,19 @@
-"""Gives each end of an edge its type, and notices ids that need one."""
+"""Gives each end of an edge its type, and notices ids that would be merged or split by mistake."""
 
-from pyspark.sql import DataFrame, SparkSession
+from itertools import product
+
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError
 from psembed.spark_jobs.sources import names
-from psembed.spark_jobs.sources.columns import by_name, column_list
-from psembed.spark_jobs.sources.failures import explained
-from psembed.spark_jobs.sources.inputs import open_inputs
+from psembed.spark_jobs.sources.accounting import measure
+from psembed.spark_jobs.sources.columns import Roles
+from psembed.spark_jobs.sources.positions import may_be_ratings
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Table
-from psembed.spark_jobs.sources.values import check_id_type
+
+FLOAT_ID = r"^-?(\d+\.0+|\d(\.\d+)?[eE]\+\d+)$"
 
 
 def given_types(settings: SourceSettings) -> tuple[str, str] | None:
@@ -26,47 +29,44 @@ def given_types(settings: SourceSettings) -> tuple[str, str] | None:
     return None
 
 
-def read_node_types(spark: SparkSession, path: str, encoding: str) -> DataFrame:
-    """One row a node, with the strings `node` and `type`. A row that lacks either gives no type."""
-    first, *others = (_pairs(t) for t in open_inputs(spark, [path], SourceSettings(header=True, encoding=encoding)))
-    for other in others:
-        first = first.union(other)
-    nodes = first.groupBy("node").agg(F.min("type").alias("type"), F.max("type").alias("other"))
-    with explained(path):
-        clashes = nodes.where("type != other").take(1)
-    if clashes:
-        node, one, other = clashes[0]
-        raise InputError(
-            f"{path}: node {node!r} is both {one!r} and {other!r}; where types share ids, "
-            "use --src-type and --dst-type, or src_type and dst_type columns in the edges"
-        )
-    return nodes.select("node", "type")
-
-
-def _pairs(table: Table) -> DataFrame:
-    node = by_name(table, names.NODES, "a table that has only one", table.fields)
-    kind = by_name(table, names.NODE_TYPES, "a table that has only one", table.fields)
-    if not (node and kind):
-        raise InputError(f"{table.name}: --nodes needs columns named node and type, and found {column_list(table)}")
-    check_id_type(table.name, node.name, node.type)
-    frame = table.frame.where("verdict is null") if table.text else table.frame
-    pairs = frame.selectExpr(f"cast({node.key} as string) as node", f"cast({kind.key} as string) as type")
-    return pairs.where("node is not null and trim(type) != ''")
-
-
-def look_up_types(rows: DataFrame, nodes: DataFrame, sequences: bool) -> DataFrame:
-    """Add `src_type` and `dst_type`, null for a node that the table lacks."""
-    for end in ("dst",) if sequences else ("src", "dst"):
-        known = nodes.toDF("node", f"{end}_type")
-        rows = rows.join(known, F.col(end).cast("string") == F.col("node"), "left").drop("node")
-    return rows.withColumn("src_type", F.col("dst_type")) if sequences else rows
-
-
-def refuse_shared_ids(name: str, rows: DataFrame, source: str, destination: str) -> None:
+def refuse_shared_ids(rows: DataFrame, table: Table, roles: Roles) -> None:
     """Refuse to merge, say, user 42 with item 42."""
-    if shared := rows.select("src").intersect(rows.select("dst")).take(1):
+    source, destination, kinds = roles.src.name, roles.dst.name, None
+    shared = rows.select("src").intersect(rows.select("dst"))
+    if names.are_different_kinds(source, destination):
+        kinds = names.stem(source), names.stem(destination)
+    elif may_be_ratings(table):
+        source, destination, kinds = f"column {source}", f"column {destination}", ("user", "item")
+        if table.delimiter != "::":  # a signed network has this form too, but no one in it rates themselves
+            shared = rows.where("src = dst")
+    if kinds and (found := shared.take(1)):
         raise InputError(
-            f"{name}: id {shared[0][0]!r} occurs in both {source} and {destination}; pass "
-            f"--src-type {names.stem(source)} --dst-type {names.stem(destination)} to keep them apart, "
+            f"{table.name}: id {found[0][0]!r} occurs in both {source} and {destination}; pass "
+            f"--src-type {kinds[0]} --dst-type {kinds[1]} to keep them apart, "
             "or the same type twice if they are one node"
         )
+
+
+def refuse_float_ids(name: str, rows: DataFrame, one_space: bool) -> None:
+    """Refuse `7` beside `7.0` among whole numbers, as pandas writes a column that once held a null."""
+    forms = {"integer": r"^(0|-?[1-9]\d*)$", "float": FLOAT_ID, "point": r"^-?\d+\.0+$"}
+    measures: dict[str, Column] = {}
+    for end in ("src", "dst"):
+        id = F.col(end).cast("string")
+        measures |= {f"{end} {form}": F.min(F.when(id.rlike(pattern), id)) for form, pattern in forms.items()}
+        measures[f"{end} other"] = F.count_if(~id.rlike(forms["integer"]) & ~id.rlike(FLOAT_ID))
+    found = measure(rows, measures)
+    for one, other in product([end for end in ("src", "dst") if not found[f"{end} other"]], repeat=2):
+        all_floats = not found[f"{other} integer"] and found[f"{other} float"]
+        integer, float = found[f"{one} integer"], found[f"{one} point"] if one == other else one_space and all_floats
+        if integer and float:
+            places, types = ("some rows", "others"), ""
+            if one != other:
+                places, types = (
+                    ("one column", "the other"),
+                    ", or pass --src-type and --dst-type if they are two kinds of node",
+                )
+            raise InputError(
+                f"{name}: ids are written like {integer} in {places[0]} and like {float} in {places[1]}, so they "
+                f"would never match; write all as integers{types}"
+            )

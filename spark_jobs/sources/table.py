@@ -1,8 +1,10 @@
 """The table that every format is read into, before its columns are given roles."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, StringType
 
 
@@ -17,32 +19,42 @@ class Field:
 
 @dataclass
 class Table:
-    """Rows with columns. Beside the fields' keys, the frame of a text file has three columns:
+    """Rows with columns. Beside the fields' keys, the frame has three columns:
 
-    `file` and `line`, to show in messages, and `verdict`: null for a well-formed row, else why it is none.
+    `file` and, for text, `line`, to show in messages; and `verdict`: null for a well-formed row, else why it is none.
     """
 
     name: str
     frame: DataFrame
     fields: list[Field]
     description: str
-    text: bool = False
+    text: bool = True  # every field is a string in the frame, whatever its type
     unnamed: int = 0  # how many of the first fields have only a position
-    sample: list[list[str]] = field(default_factory=list)  # the first rows of delimited text
-    spaced: bool = False  # whether spaces or tabs separate them, as in adjacency lists
+    delimiter: str | None = None
+    sample: list[list[str]] = field(default_factory=list)  # the first rows of delimited text, of any width
+    multiline: Callable[[], DataFrame] | None = None  # the frame, if quoted fields turn out to span lines
     roles: dict[str, int] | None = None  # positions of weight and time, where the format fixes them
     types: tuple[str, str] | None = None  # of sources and destinations, where the format tells them apart
     symmetric: bool = False
     headers: int = 0  # how many header lines there should be
     declared_rows: int | None = None
-    may_have_header: bool = False  # read as an edge, though nothing in the head proves it one
+
+    def cells(self, position: int) -> list[str]:
+        """A column of the sample."""
+        return [row[position] for row in self.sample if position < len(row) and row[position]]
 
 
-def partition_fields(keys: tuple[str, ...]) -> list[Field]:
+def partition_fields(keys: Sequence[str]) -> list[Field]:
     return [Field(key, f"p{position}") for position, key in enumerate(keys)]
 
 
 def from_frame(name: str, frame: DataFrame, description: str) -> Table:
     """A table that has its own schema."""
     fields = [Field(column.name, f"c{i}", column.dataType) for i, column in enumerate(frame.schema.fields)]
-    return Table(name, frame.toDF(*(column.key for column in fields)), fields, description)
+    null = F.lit(None).cast("string")
+    frame = frame.toDF(*(column.key for column in fields)).withColumns({"file": null, "line": null, "verdict": null})
+    return Table(name, frame, fields, description, text=False)
+
+
+def joint_name(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

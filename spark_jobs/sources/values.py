@@ -8,13 +8,15 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import InputError
-from psembed.spark_jobs.sources.table import Field
+from psembed.spark_jobs.sources.lines import NULL
+from psembed.spark_jobs.sources.table import Field, Table
 
 MAX_ID_BYTES = 4096
 MIN_WEIGHT, MAX_WEIGHT = 1e-300, 1e300
 # Spark's own cast would also take `1d` and `0x1p3`.
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _COMMA_NUMBER = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}([. \u00a0\u202f][0-9]{3})+)(,[0-9]+)?([eE][-+]?[0-9]+)?$"
+LIST = r"""^\[\s*(['"].*|([-\d]|null)[^\]]*)?\]$"""
 TEXT_TYPES = (T.StringType, T.VarcharType, T.CharType)
 
 
@@ -27,16 +29,21 @@ def check_id_type(table: str, column: str, kind: T.DataType) -> None:
         )
 
 
-def check_id_spelling(table: str, sources: list[str], destinations: list[str]) -> None:
-    """Refuse `7` in one column beside `7.0` in the other, as pandas writes a column that once held a null."""
-    for plain, floats in ((sources, destinations), (destinations, sources)):
-        floats = [cell for cell in floats if cell]
-        spelt_as_floats = floats and all(re.fullmatch(r"\d+\.0+|\d(\.\d+)?[eE]\+\d+", cell) for cell in floats)
-        if spelt_as_floats and any(plain) and all(cell.isdigit() for cell in plain if cell):
-            raise InputError(
-                f"{table}: ids are written like {max(plain)} in one column and like {floats[0]} in the other, so "
-                "they would never match; write both as integers, or pass --src-type and --dst-type if they differ"
-            )
+def is_value(cell: str) -> bool:
+    """Whether a cell is a number or a date in any spelling, and so no name of a column."""
+    return bool(re.fullmatch(rf"{NUMBER}|[-+]?\d[\d\s.,:/TZ+-]*|(?i:[-+]?(nan|inf|infinity))", cell))
+
+
+def parse_list(table: Table, field: Field, otherwise: Column | None = None, pattern: str = LIST) -> Column:
+    """A column as arrays. A cell of text is a list as JSON or Python writes it, or `otherwise`, or ids and spaces."""
+    cell = F.col(field.key)
+    if isinstance(field.type, T.ArrayType) and not table.text:
+        return cell
+    text = F.trim(cell.cast("string"))
+    words = F.transform(F.regexp_extract_all(text, F.lit(r"[^ \t]+"), 0), lambda word: F.when(word != NULL, word))
+    return F.when(text.rlike(pattern), F.from_json(text, "array<string>")).otherwise(
+        words if otherwise is None else otherwise
+    )
 
 
 def common_id_type(kinds: Iterable[T.DataType]) -> T.DataType:

@@ -27,6 +27,9 @@ def test_lookalikes_are_the_other_present_nodes_nearest_to_the_seeds(offline, tm
     store_run(tmp_path, columns, absent=absent, nodes=119)  # the count of an erasure that is under way
     (tmp_path / "seeds").write_text("00\n01\n02\n02\n2\n")
     result = offline("lookalike", tmp_path, "--seeds", tmp_path / "seeds", "--type", "user", "--top", 50)
+    (tmp_path / "typed").write_text("id,type\n00,user\n01,user\n02,user\n03,item\n")
+    typed = offline("lookalike", tmp_path, "--seeds", tmp_path / "typed", "--type", "user", "--top", 50)
+    assert typed.stdout == result.stdout
     users = unit(MATRIX[60:])
     scores = (users @ users[:3].T).mean(axis=1) - (users @ users.T).mean(axis=1)
     expected = [n for n in np.argsort(-scores) if 3 <= n < 40]

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.sources.settings import SourceSettings
+
+CASES = Path(__file__).parent / "cases"
 
 
 @pytest.fixture

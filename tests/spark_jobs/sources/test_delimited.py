@@ -10,6 +10,8 @@ from pyspark.sql import functions as F
 from psembed.errors import InputError
 from psembed.spark_jobs.sources import delimited
 from psembed.spark_jobs.sources.files import HEAD_BYTES
+from psembed.spark_jobs.sources.inputs import open_inputs
+from psembed.spark_jobs.sources.settings import SourceSettings
 
 GRAPH = [("a", "b", 1.5), ("b", "c", 2.0)]
 PAST_THE_HEAD = "".join(f"{i},{i + 1}\n" for i in range(HEAD_BYTES // 8))
@@ -118,6 +120,7 @@ def test_a_header_of_unknown_words_is_noticed_by_touching_no_edge(read, write):
         ("1 2 3 4\n2 1\n3 1 4\n", "--format adjacency"),
         ("1 2 3\n2 1 3\n3 1 2\n", "--weight 3 or --format adjacency"),
         ("src,dst\n1,2.0\n2,3.0\n", "like 2.0 in the other"),
+        ("src,dst\n1,2\n2.0,3.0\n", "like 2.0 in others"),
         ("src,source,dst\na,b,c\n", "choose one with --src"),
         ("src,dst\n1,2\n#N/A,3\n", "both a comment and an edge"),
         ("#N/A,3\n1,2\n2,3\n", "both a comment and an edge"),
@@ -170,8 +173,42 @@ def test_text_that_cannot_be_decoded_is_never_dropped(read, write):
 
 
 def test_the_rest_of_a_quoted_field_never_becomes_an_edge(read, write):
+    text = 'src,dst,review\na,b,"Good.\nCheap, small, fast"\nb,c,fine\n'
+    assert read(write(text), bad_rows="drop").edges == [("a", "b", 1.0), ("b", "c", 1.0)]
     with pytest.raises(InputError, match="1 row has a quote left open"):
-        read(write('src,dst,review\na,b,"Good.\nCheap, small, fast"\nb,c,fine\n'), bad_rows="drop")
+        read(write(text.replace('fast"', "fast")), bad_rows="drop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", ['src\tdst\na\t"b\nc\td"\ne\tf\n', 'src,dst\na,"b\nc,"d"\ne,f\n'])
+def test_stray_quotes_never_swallow_rows(read, write, text):
+    with pytest.raises(InputError, match="1 row has a quote left open"):
+        read(write(text), bad_rows="drop")
+
+
+@pytest.mark.slow
+def test_line_breaks_past_the_head_of_files_that_are_split(read, write, unusual_session, tmp_path):
+    rows = "".join(f'"{i}\n\n{i}",x\n' for i in range(2000))
+    for day in (1, 2):
+        write(f"src,dst\n{PAST_THE_HEAD}{rows}", f"dt=2024-01-0{day}/e.csv")
+    table = read(str(tmp_path))
+    assert (table.rows_read, table.dropped) == (2 * (HEAD_BYTES // 8 + 2000), {})
+    broken = [(edge[0], edge[3]) for edge in table.edges if edge[1] == "x"]
+    assert broken == sorted((f"{i}\n\n{i}", day) for i in range(2000) for day in (1704067200, 1704153600))
+
+
+def test_a_large_plain_file_is_read_in_parallel(unusual_session, write):
+    (table,) = open_inputs(unusual_session, [write(PAST_THE_HEAD)], SourceSettings())
+    assert table.frame.rdd.getNumPartitions() > 10
+
+
+def test_an_edge_that_equals_the_header_of_pandas_is_kept(read, write):
+    assert read(write("0,1\n1,2\n0,1\n"), header=True).edges == [("0", "1", 1.0), ("1", "2", 1.0)]
+
+
+def test_networkx_attributes_are_columns(read, write):
+    text = "a b {'at': (1, 2), 'weight': np.float64(1.5)}\n# note\nb c {'note': 'x, y', 'weight': 2}\nc d {}\n"
+    assert read(write(text)).edges == [*GRAPH, ("c", "d", 1.0)]
 
 
 def test_part_files_with_unusual_names_are_never_reversed(read, write):

@@ -1,13 +1,19 @@
+import csv
+import io
+import random
+
 import pytest
 
 from psembed.errors import InputError
-from psembed.spark_jobs.sources.dialect import detect_dialect
+from psembed.spark_jobs.sources.dialect import detect_dialect, records
 from psembed.spark_jobs.sources.formats import detect_format
+from psembed.spark_jobs.sources.lines import Head
 from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.sources.subjects import EDGES, LABELS, NODES
 
 
-def dialect(text, **settings):
-    return detect_dialect("edges.txt", "edges.txt", text.split("\n"), SourceSettings(**settings))
+def dialect(text, subject=EDGES, **settings):
+    return detect_dialect(Head("edges.txt", "edges.txt", text.split("\n"), True), SourceSettings(**settings), subject)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +38,9 @@ def dialect(text, **settings):
         ("#spark,#python\n#python,#rust", ",", ["#spark", "#python"]),
         ("a,b,oops\nb,c,1", ",", ["a", "b", "oops"]),
         ("a,b,NaN\nc,d,1", ",", ["a", "b", "NaN"]),
+        ("0,1\n0,2\n1,2\n2,3", ",", ["0", "1"]),
+        ("0,1,2\n0,2,1\n1,2,5\n2,3,1", ",", ["0", "1", "2"]),
+        ('a,"b\nc"\nd,e', ",", ["a", "b c"]),
         ("#Directed graph of things\n#Left Right\n1 2", " ", ["1", "2"]),
     ],
 )
@@ -50,6 +59,10 @@ def test_the_first_edge_is_never_lost_as_a_header(text, delimiter, first):
         ("protein1 protein2\n9606.E1 9606.E2", ("protein1", "protein2")),
         ("#target\tsource\n1\t2", ("target", "source")),
         ("# Nodes: 2\n# ToNodeId\tFromNodeId\n1\t2", ("ToNodeId", "FromNodeId")),
+        ("caller,callee\n1,2\n2,3\n3,4", ("caller", "callee")),
+        ("left,right,km\nOslo,Rome,2000\nRome,Bern,700\nBern,Oslo,1400", ("left", "right", "km")),
+        (",caller,callee\n0,ann,bob\n1,bob,cy", ("", "caller", "callee")),
+        ("#No\tGene A\tGene B\tYear\n1\t5\t6\t2001\n2\t6\t7\t2001\n3\t7\t5\t2002", ("No", "Gene A", "Gene B", "Year")),
         ("sep=;\nsrc;dst\na,1;b,2", ("src", "dst")),
     ],
 )
@@ -71,12 +84,44 @@ def test_usual_headers_are_found(text, header):
         ("1 2\t0.5\n2 3\t0.5", "--delimiter"),
         ("1\t2,3,4\n2\t1", "--format adjacency"),
         ("a:b\nb:c", "--delimiter"),
-        ("1 2 {'weight': 3}\n2 3 {}", "write_weighted_edgelist"),
+        ("0,1\n7,ann\n8,bob\n9,cy", "--no-header"),
     ],
 )
 def test_an_ambiguous_file_is_refused_with_what_settles_it(text, flag):
     with pytest.raises(InputError, match=flag):
         dialect(text)
+
+
+@pytest.mark.parametrize("subject", [LABELS, NODES])
+@pytest.mark.parametrize("text", ["ann,red\nbob,blue", "1\n2", "1\t3,5\n2\t4,6", "a;1,b;2\nb;2,c;3"])
+def test_a_table_without_flags_is_not_told_to_pass_one(subject, text):
+    with pytest.raises(InputError, match="write one node and one") as refusal:
+        dialect(text, subject)
+    assert "--" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("mark", ["#", "# ", "%"])
+def test_a_header_in_a_comment_is_found_by_the_names_that_flags_give(mark):
+    found = dialect(f"{mark}Left\tRight\n1\t2", src="left", dst="Right")
+    assert (found.header, found.rows) == (("Left", "Right"), [["1", "2"]])
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+def test_lines_are_joined_into_the_records_that_were_written(delimiter):
+    draw, written = random.Random(0), []
+    for _ in range(300):
+        text = io.StringIO()
+        row = ["x" + "".join(draw.choices('a ,;\t"#\n', k=draw.randrange(6))) for _ in range(3)]
+        csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(row)
+        written.append(text.getvalue()[:-1])
+    assert list(records("\n".join(written).split("\n"), delimiter)) == written
+
+
+@pytest.mark.parametrize(
+    "lines", [['a,"b', "c,d"], ['a,"b', *["c,d"] * 50_000], ['# a,"b', 'c,d"'], ['a,5" b', 'c,6" d']]
+)
+def test_a_quote_that_opens_no_whole_field_joins_no_lines(lines):
+    assert list(records(lines)) == lines
 
 
 def test_flags_settle_the_dialect():

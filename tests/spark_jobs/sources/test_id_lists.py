@@ -4,13 +4,42 @@ import pytest
 
 from psembed import InputError
 from psembed.spark_jobs.sources.id_lists import read_id_list
+from tests.spark_jobs.sources.conftest import CASES
 
 
-def ids_in(spark, path, encoding="UTF-8"):
-    frame = read_id_list(spark, str(path), encoding)
-    ids = sorted(id for (id,) in frame.collect())
+def ids_in(spark, path, encoding="UTF-8", known=None, strict=False):
+    known = known and spark.createDataFrame(pa.table({"id": known}))
+    frame = read_id_list(spark, str(path), encoding, known, strict)
+    ids = sorted(id if type is None else (id, type) for id, type in frame.collect())
     frame.unpersist()
     return ids
+
+
+def test_the_type_column_counts(spark, write):
+    assert ids_in(spark, CASES / "erase_typed.csv") == [("5", "user"), ("7", "user")]
+    with pytest.raises(InputError, match="1 row has a node without a type"):
+        ids_in(spark, write("id,type\n5,user\n7,\n"))
+
+
+def test_the_header_of_a_pandas_series_is_a_question_whose_answers_work(spark, write):
+    known, text = [0, 45, 47], (CASES / "erase_series.csv").read_text()
+    with pytest.raises(InputError, match="may be the header that pandas writes"):
+        ids_in(spark, CASES / "erase_series.csv", known=known, strict=True)
+    assert ids_in(spark, write(text.replace("0", "id")), known=known, strict=True) == ["45", "47"]
+    assert ids_in(spark, write(f"id\n{text}"), known=known, strict=True) == ["0", "45", "47"]
+    assert ids_in(spark, write(",0\n0,45\n1,47\n"), known=known, strict=True) == ["45", "47"]
+
+
+@pytest.mark.parametrize("text", ["node\n# x\n pad \n# note\n", "id,why\nnode,a\n# x,b\n pad ,c\n# note\n"])
+def test_a_line_that_is_a_node_is_taken_as_written(spark, write, text):
+    known = ["node", "# x", " pad ", "pad", "id,why"]
+    assert ids_in(spark, write(text), known=known, strict=True) == [" pad ", "# x", "node"]
+
+
+def test_a_second_erasure_does_not_fall_on_the_trimmed_id(spark, write):
+    with pytest.raises(InputError, match="no node has the id ' pad ', but one has 'pad'"):
+        ids_in(spark, write(" pad \n"), known=["pad"], strict=True)
+    assert ids_in(spark, write("45 \n"), known=[45], strict=True) == ["45"]
 
 
 def test_a_line_is_an_id_whatever_it_holds(spark, write):

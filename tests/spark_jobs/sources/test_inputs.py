@@ -1,3 +1,4 @@
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 from pyarrow import orc, parquet
 
 from psembed.errors import InputError
+from psembed.spark_jobs.sources.inputs import open_inputs
+from psembed.spark_jobs.sources.settings import SourceSettings
 
 BIG = [(-1, 2**63 - 1, 0.5), (2**53 + 1, 2**53, 2.0)]
 JAN_2 = 1704153600.0
@@ -32,6 +35,41 @@ def test_parquet_from_pandas_with_nanosecond_times(read, tmp_path):
     frame = pd.DataFrame({"src": ["a"], "dst": ["b"], "time": pd.to_datetime(["2024-01-02"]).as_unit("ns")})
     frame.to_parquet(tmp_path / "e.parquet")
     assert read(str(tmp_path / "e.parquet")).edges == [("a", "b", 1.0, JAN_2)]
+
+
+def test_nanosecond_times_stay_times(spark, tmp_path):
+    times = [datetime(2024, 3, 10, 2, 30, 0, 123457), datetime(1969, 12, 31, 23, 59, 59, 999999)]
+    kinds = {"local": pa.timestamp("ns"), "utc": pa.timestamp("ns", "UTC")}
+    written = pa.table(
+        {name: pa.array(times, kind) for name, kind in kinds.items()} | {"id": pa.array([1, 2], "uint64")}
+    )
+    parquet.write_table(written, tmp_path / "e.parquet")
+    (table,) = open_inputs(spark, [str(tmp_path)], SourceSettings())
+    assert [field.type.simpleString() for field in table.fields] == ["timestamp_ntz", "timestamp", "decimal(20,0)"]
+    assert (
+        table.frame.select("c0", "c1", "c2").toArrow().rename_columns(written.schema.names).cast(written.schema)
+        == written
+    )
+
+
+def test_an_unused_column_never_matters(read, tmp_path):
+    for part, (src, extra) in enumerate([(pa.int32(), pa.array([1], pa.time64("us"))), (pa.int64(), ["x"])]):
+        columns = {"src": pa.array([part], src), "dst": [9], "extra": extra, "half": pa.array([1.0]).cast("float16")}
+        parquet.write_table(pa.table(columns), tmp_path / f"{part}.parquet")
+    assert read(str(tmp_path)).edges == [(0, 9, 1.0), (1, 9, 1.0)]
+    with pytest.raises(InputError, match="'half' holds binary values"):
+        read(str(tmp_path), weight="half")
+
+
+def test_partition_values_that_are_plain_integers_stay_so(read, write, tmp_path):
+    parquet.write_table(pa.table({"src": [1]}), write("", "dst=7/0.parquet"))
+    assert read(str(tmp_path)).edges == [(1, 7, 1.0)]
+
+
+def test_float_ids_are_noticed_across_formats(read, write, tmp_path):
+    parquet.write_table(arrow([(1, 2, 3.0)]), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="would never match"):
+        read(str(tmp_path / "a.parquet"), write('{"src": 2.0, "dst": 3.0, "weight": 1}', "b.jsonl"))
 
 
 def test_a_column_that_only_some_part_files_have_is_not_overlooked(read, tmp_path):

@@ -22,6 +22,22 @@ def test_text(spark, tmp_path, text):
     assert pairs(spark, tmp_path / "labels.txt") == PAIRS
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,label\n007,\"['a b', 'c']\"\n7,NA\n8,[]\n",
+        '{"id": "007", "labels": ["a b", "c"]}\n{"id": 7, "labels": ["NA"]}\n{"id": 8}',
+    ],
+    ids=["pandas", "json"],
+)
+def test_lists_of_labels_in_text(spark, write, text):
+    assert pairs(spark, write(text)) == PAIRS
+
+
+def test_a_range_is_one_label(spark, write):
+    assert pairs(spark, write("node\tlabel\n1\t[0, 10]\n")) == [("1", "[0, 10]")]
+
+
 def test_lists_of_labels(spark, tmp_path):
     table = pa.table({"id": ["007", "7", "8"], "labels": [["a b", "c"], ["NA"], None]})
     pq.write_table(table, tmp_path / "labels.parquet")

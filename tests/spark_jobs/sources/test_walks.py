@@ -30,7 +30,7 @@ def test_a_sole_array_column_is_the_walk(spark, write):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"walk": [1, null]}', r"1 walk has a null or empty id \(first: \[1, null\]\)"),
+        ('{"walk": [1, null]}', r"1 walk has a null or empty id \(first: .*\[1, null\]"),
         ('{"walk": ["a", ""]}', "null or empty id"),
         ('{"walk": ["a"]}\n{"walk": ["a"', "no list of ids"),
         ('{"walk": [1.5]}', "holds double values"),
