@@ -50,7 +50,8 @@ class Lane:
         """Train on the feed's pieces, whose positions are below `end`.
 
         After a failover or in a retried task, this goes on from the slice that is furthest behind. The others skip
-        what they have trained, so a copy that took over makes up the updates that it had missed.
+        what they have trained, so a copy that took over makes up the updates that it had missed. The lane ends only
+        when every replica has its updates, since nothing would make them up later.
         """
         opening = pb.OpenSession(round=self.round, lane=self.number, window=self.schedule.window)
         opening.range_size, opening.decay = self.schedule.recipe.range_size, self.schedule.recipe.decay
@@ -68,6 +69,7 @@ class Lane:
                     if batch.position >= reached:
                         reached, tokens = batch.position + len(batch.lengths), tokens + len(batch.tokens)
                 session.exchange(update, None)
+                session.flush(routes)
             except TryAgainError:
                 if reached == before:
                     raise

@@ -8,6 +8,7 @@ from typing import Self
 from psembed.psserver.client.tier import Routes, Tier
 from psembed.psserver.transport import POLL_SECONDS, answers_from
 from psembed.psserver.wire import slices_pb2 as pb
+from psembed.psserver.wire.tier_pb2 import Empty
 
 
 class _Stream:
@@ -40,6 +41,14 @@ class Session:
     def exchange(self, update: pb.Update | None, batch: pb.Batch | None) -> list[pb.TrainReply]:
         """Send the last batch's logits and the next batch, and return each slice's products for the latter."""
         return self._round_trip([pb.TrainRequest(update=update, batch=batch)] * len(self._streams))
+
+    def flush(self, routes: Routes) -> None:
+        """Return once every replica holds what was trained since `connect(routes)`.
+
+        It asks the primaries that did the training, and no successor of theirs, which might lack some of it.
+        """
+        calls = [(stream.server, routes.route(index)) for index, stream in enumerate(self._streams)]
+        self._tier.gather("Replication/Flush", calls, Empty)
 
     def close(self) -> None:
         self._closed.set()

@@ -26,6 +26,7 @@ class Store:
         self.arrays: dict[str, np.ndarray] = {}
         # A mark for each row that changed since the last shipment. Where it is used, all arrays have these rows.
         self.changed = np.zeros(0, np.bool_)
+        self._marked: list[np.ndarray] = []  # the same rows as lists, so that a small change costs no scan of the marks
 
     @property
     def nbytes(self) -> int:
@@ -45,13 +46,17 @@ class Store:
         raise NotImplementedError
 
     def mark_changed(self, rows: np.ndarray) -> None:
-        """Have these rows, each named once, go with the next shipment."""
-        self.changed[rows] = True
+        """Have these rows go with the next shipment."""
+        with self.lock:
+            fresh = rows[~self.changed[rows]]
+            if len(fresh):
+                self.changed[fresh] = True
+                self._marked.append(fresh)
 
     def take_changed(self) -> np.ndarray:
-        """The changed rows, which count as unchanged from here on."""
-        rows = np.flatnonzero(self.changed)
-        self.changed[rows] = False
+        """The changed rows, which count as unchanged from here on. The caller holds `lock`."""
+        rows = np.concatenate([np.zeros(0, np.int64), *self._marked])
+        self.changed[rows], self._marked = False, []
         return rows
 
     def blocks_of(self, rows: np.ndarray) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """One column slice of skip-gram's matrices U and V, and the training sessions on it."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class SliceStore(Store):
         self.arrays = {"rows": self._rows, "history": self._history}
         self.changed = np.full(slices.nodes, False)
         self._progress, self._progress_lock, self._sessions = pb.SliceProgress(), threading.Lock(), 0
+        self._lane_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._trained = False  # whether there are marks from training, which are too many to list
 
     @contextmanager
     def session(self, opening: pb.OpenSession) -> Iterator[int]:
@@ -62,7 +65,7 @@ class SliceStore(Store):
         progress = self._progress
         with self._progress_lock:
             if opening.round > progress.round:
-                progress.round = opening.round
+                progress.round, progress.tokens = opening.round, 0
                 progress.positions.clear()
             self._sessions += 1
             progress.peak_sessions = max(progress.peak_sessions, self._sessions)
@@ -94,21 +97,40 @@ class SliceStore(Store):
         return batch, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
 
     def adjust(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, update: pb.Update) -> None:
-        """Train on a kept batch, unless another attempt at the same task got there first."""
+        """Train on a kept batch, unless another attempt at the same task got there first.
+
+        The lane's position moves last. A shipment reads it before it takes the changed rows, and so never claims a
+        batch that it lacks.
+        """
         slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
         logits = unpack(update.logits, np.uint8, "logits", batch.tokens.shape[-1] * slots)
+        progress, rate, decay = self._progress, np.float32(update.rate), np.float32(opening.decay)
+        with self._progress_lock:
+            lane_lock = self._lane_locks[opening.lane]
+        with lane_lock:
+            with self._progress_lock:
+                if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
+                    return
+            if isinstance(batch, EdgeBatch):
+                line.adjust(self._rows, self._history, *batch[1:], logits, self._gain, rate, decay)
+            else:
+                skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
+            with self.lock:
+                self.changed[batch.tokens] = self.changed[batch.negatives] = self._trained = True
+            self._record(opening, batch, update.loss)
+
+    def _record(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, loss: float) -> None:
         progress = self._progress
         with self._progress_lock:
-            if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
-                return
-            progress.positions[opening.lane] = batch.position + len(batch.lengths)
-            progress.loss += (update.loss - progress.loss) * (0.05 if progress.loss else 1)
-        rate, decay = np.float32(update.rate), np.float32(opening.decay)
-        if isinstance(batch, EdgeBatch):
-            line.adjust(self._rows, self._history, *batch[1:], logits, self._gain, rate, decay)
-        else:
-            skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
-        self.changed[batch.tokens] = self.changed[batch.negatives] = True
+            if opening.round == progress.round:
+                progress.positions[opening.lane] = batch.position + len(batch.lengths)
+                progress.tokens += batch.tokens.size
+                progress.loss += (loss - progress.loss) * (0.05 if progress.loss else 1)
+
+    def take_changed(self) -> np.ndarray:
+        if self._trained:
+            self._marked, self._trained = [np.flatnonzero(self.changed)], False
+        return super().take_changed()
 
     def read(self, request: pb.RowsRequest) -> pb.Rows:
         nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
@@ -126,7 +148,7 @@ class SliceStore(Store):
             values = unpack(request.values, np.float32, "values", len(nodes) * matrices * self._columns)
             self._rows[nodes, -matrices:, : self._columns] = values.reshape(len(nodes), matrices, self._columns)
         self._history[nodes] = history.reshape(-1, 2)
-        self.changed[nodes] = True
+        self.mark_changed(nodes)
 
     def multiply(self, request: pb.Product) -> pb.Sums:
         neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", len(self._rows))

@@ -30,7 +30,6 @@ class TableStore(Store):
         self._state = np.zeros((rows, table.state_width), np.float32)
         self.arrays = {"values": self._values} | ({"state": self._state} if table.state_width else {})
         self.changed = np.zeros(rows, np.bool_)
-        self._changes: list[np.ndarray] = []  # the marked rows, so that a push never costs a scan of all the marks
         self._most_rows = BLOCK_BYTES // (4 * (table.width + table.state_width))  # in one request
         self._lists = RecentLists[np.ndarray]()
         self.clocks = Clocks(table.workers, table.patience_seconds)
@@ -82,18 +81,6 @@ class TableStore(Store):
         self.clocks.excuse(request.worker)
         self._moved.notify_all()
         return pb.TableReply(clock=self.clocks.clock)
-
-    def mark_changed(self, rows: np.ndarray) -> None:
-        with self.lock:
-            fresh = rows[~self.changed[rows]]
-            if len(fresh):
-                self.changed[fresh] = True
-                self._changes.append(fresh)
-
-    def take_changed(self) -> np.ndarray:
-        rows = np.concatenate([np.zeros(0, np.int64), *self._changes])
-        self.changed[rows], self._changes = False, []
-        return rows
 
     def summary(self) -> bytes:
         return self.clocks.summary().SerializeToString()

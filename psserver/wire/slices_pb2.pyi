@@ -91,7 +91,7 @@ class Rows(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ..., only_v: bool = ...) -> None: ...
 
 class SliceProgress(_message.Message):
-    __slots__ = ("round", "positions", "loss", "peak_sessions")
+    __slots__ = ("round", "positions", "loss", "peak_sessions", "tokens")
     class PositionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,11 +103,13 @@ class SliceProgress(_message.Message):
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     PEAK_SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     round: int
     positions: _containers.ScalarMap[int, int]
     loss: float
     peak_sessions: int
-    def __init__(self, round: _Optional[int] = ..., positions: _Optional[_Mapping[int, int]] = ..., loss: _Optional[float] = ..., peak_sessions: _Optional[int] = ...) -> None: ...
+    tokens: int
+    def __init__(self, round: _Optional[int] = ..., positions: _Optional[_Mapping[int, int]] = ..., loss: _Optional[float] = ..., peak_sessions: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Product(_message.Message):
     __slots__ = ("route", "counts", "neighbours", "weights", "u", "v")

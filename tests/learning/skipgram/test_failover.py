@@ -1,0 +1,50 @@
+"""Training through the death of a primary, on real servers with two replicas."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from psembed.learning.skipgram.lane import Lane, Pieces
+from psembed.learning.skipgram.recipe import Recipe
+from psembed.learning.skipgram.schedule import Schedule
+from psembed.psserver.client.job import Job
+from psembed.psserver.client.tier import Tier
+from psembed.psserver.launcher import LocalTier
+from tests.graphs import new_slices
+
+LANES, WALKS, LENGTH = 3, 200, 4
+NODES = LANES * WALKS * LENGTH
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ship_seconds", [0.25, 3600])
+def test_a_failover_in_the_middle_of_training_trains_every_batch(ship_seconds):
+    """A batch is one walk, and no node is in two. Only its walk changes a node's U row, so each row is a receipt.
+
+    One lane has ended when the primary dies, one is halfway, and one is wherever it has got to.
+    """
+    schedule = Schedule(Recipe(), 2, 0.2, 0, LANES * LENGTH, LENGTH, np.array([0, NODES]), np.ones(1))
+    with LocalTier(2, restart=False, dead_after=2) as local, Tier(local.address, timeout=60) as tier:
+        local.wait_until_ready()
+        with Job(tier) as job, ThreadPoolExecutor(2) as pool:
+            slices = new_slices(job, NODES, dim=32, slices=2, replicas=2, ship_seconds=ship_seconds)
+            before, status = slices.read(np.arange(NODES))[0], tier.status()
+            pid = status.usage[tier.routes(slices.store).primary(0)].pid
+            primary = next(server for server in local.servers if server.pid == pid)
+
+            def train(number):
+                def feed(position):
+                    for walk in range(position, WALKS):
+                        if (number, walk) == (1, WALKS // 2):
+                            primary.kill()
+                        yield Pieces(walk, np.arange(LENGTH) + (number * WALKS + walk) * LENGTH, np.array([LENGTH]))
+
+                Lane(slices.store, schedule, 0, 1, number, LANES).train(tier, feed, WALKS)
+
+            train(0)
+            list(pool.map(train, [1, 2]))
+            assert primary.poll() is not None
+            moved = slices.read(np.arange(NODES))[0][:, 0] != before[:, 0]
+            assert moved.reshape(NODES, 2, 16).any(axis=2).all()  # in each slice
+            assert slices.progress().tokens == NODES
