@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -75,7 +76,8 @@ class SkipGram:
             if changes:
                 corpus = FocusedWalks(corpus, changes, job.warm.salt, recipe)
                 share = corpus.focus.share
-        training = Training(link, store, corpus, job.checkpoints, context.workers, recipe, share, self.make_lane)
+        workers = partial(context.workers, store)
+        training = Training(link, store, corpus, job.checkpoints, workers, recipe, share, self.make_lane)
         slices = SlicesClient(context.tier, store)
 
         def gauge() -> Reading | None:

@@ -14,6 +14,7 @@ from psembed.pipeline.embedding.sizing import Capacity
 from psembed.pipeline.embedding.stages import Stages
 from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.client.job import Job
+from psembed.psserver.client.session import tasks_by_server
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.machine import release
@@ -37,11 +38,12 @@ class Context:
     stage: Stages
     ensure_servers: Callable[[Tier], None]  # starts or replaces the job's own servers, and waits for them
 
-    def workers(self) -> int:
-        """The tasks to run at once: as many as asked for, if Spark has the slots and the servers the threads now."""
-        # Half of those, since a server may come to lead two slices.
-        threads = [server.long_calls // 2 for server in self.tier.status().map.servers]
-        available = min([slots(self.spark), *threads])
+    def workers(self, slices: str | None = None) -> int:
+        """The tasks to run at once: as many as asked for, if Spark has the slots and the servers the threads now.
+
+        `slices` names the store that the tasks will train, if any.
+        """
+        available = min([slots(self.spark), *tasks_by_server(self.tier.status().map, slices)])
         return min(self.settings.workers or available, available)
 
     def capacity(self) -> Capacity:

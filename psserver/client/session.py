@@ -3,12 +3,24 @@
 import queue
 import threading
 import time
+from collections import Counter
 from typing import Self
 
 from psembed.psserver.client.tier import Routes, Tier
 from psembed.psserver.transport import POLL_SECONDS, answers_from
 from psembed.psserver.wire import slices_pb2 as pb
-from psembed.psserver.wire.tier_pb2 import Empty
+from psembed.psserver.wire.tier_pb2 import Empty, TierMap
+
+
+def tasks_by_server(tier_map: TierMap, slices: str | None = None) -> list[int]:
+    """How many tasks each server has threads for, if each task has a session on the store `slices`.
+
+    A session takes a thread for each slice that the server leads, and it may come to lead any that it holds. A task
+    counts as two threads at least, which leaves some for its other calls.
+    """
+    placements = tier_map.stores[slices].partitions if slices else []
+    held = Counter(copy.server for placement in placements for copy in (*placement.copies, *placement.joining))
+    return [max(1, server.long_calls // max(2, held[server.name])) for server in tier_map.servers]
 
 
 class _Stream:

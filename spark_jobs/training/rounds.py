@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,26 +48,29 @@ class Training:
             log.info("resuming from the checkpoint after round %d of %d", cursor["round"], cursor["rounds"])
         else:
             cursor = {"round": 0, "workers": self.workers(), "tokens": 0, "curve": empty_curve().tolist()}
-        schedule = Schedule.derive(self.recipe, profile, window, rate, seed, cursor["workers"])
+        schedule_for = partial(Schedule.derive, self.recipe, profile, window, rate, seed)
+        schedule = schedule_for(cursor["workers"])
         lanes = schedule.lanes(cursor["workers"])
         lane_tokens = min(LANE_TOKENS, self.checkpoints.every * SLOW_TOKENS_PER_SECOND)
         rounds = cursor.setdefault("rounds", math.ceil(tokens / lanes / max(lane_tokens, schedule.in_flight)))
-        resumed_at, peak = cursor["round"], 0
+        resumed_at, peak, damped_for = cursor["round"], 0, 0
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
             if saved:
                 export.push_rows(saved.rows, self.link, self.store)
-            else:
-                hubs, history = profile.damping(schedule.in_flight)
-                slices.write(hubs, None, np.maximum(history, slices.read(hubs)[1]) if self.warm_share else history)
             for number in range(resumed_at, rounds):
-                lanes = schedule.lanes(self.workers()) if self.corpus.elastic else lanes
+                workers = self.workers() if self.corpus.elastic else cursor["workers"]
+                schedule = schedule_for(workers)
+                lanes = schedule.lanes(workers)
+                if schedule.in_flight > damped_for:
+                    _raise_histories(slices, *profile.damping(schedule.in_flight))
+                    damped_for = schedule.in_flight
                 self._lane = self.make_lane(self.store, schedule, number, rounds, 0, lanes)
                 results = self.corpus.train_round(self._lane)
-                slices.flush()
-                peak = max(peak, slices.progress().peak_sessions)
+                seen = slices.progress()  # the slices count the tokens, since a retried task sees only the rest
+                peak = max(peak, seen.peak_sessions)
                 cursor["round"] = number + 1
-                cursor["tokens"] += sum(result.tokens for result in results)
+                cursor["tokens"] += seen.tokens
                 cursor["curve"] = np.sum([cursor["curve"], *(result.curve for result in results)], axis=0).tolist()
                 if self.checkpoints.due():
                     self.checkpoints.save(export.pull_rows(self.link, self.store, slices.nodes), cursor)
@@ -90,3 +94,9 @@ class Training:
             return None
         within = sum(seen.positions.values()) / max(1, self.corpus.positions(lane)) if seen.round == lane.round else 0
         return (lane.round + min(1, within)) / lane.rounds, seen.loss
+
+
+def _raise_histories(slices: SlicesClient, nodes: np.ndarray, least: np.ndarray) -> None:
+    history = slices.read(nodes)[1]
+    low = (history < least).any(axis=1)
+    slices.write(nodes[low], None, np.maximum(history, least)[low])

@@ -1,6 +1,11 @@
 """The algorithms' parts on a real tier, with loops in place of Spark."""
 
+import math
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -17,6 +22,7 @@ from psembed.learning.walks.edges import PIECE_EDGES, EdgeWalker
 from psembed.psserver.client.graph import GraphClient, push_lists
 from psembed.psserver.wire.tier_pb2 import GraphSpec, StoreSpec
 from psembed.spark_jobs.training.corpus import GraphWalks
+from psembed.spark_jobs.training.rounds import Training
 from tests.graphs import new_slices
 
 
@@ -84,3 +90,23 @@ def train(job, store, walker, walks, type_sizes, make_lane=Lane, dim=32, window=
         job.tier, make_lane(slices.store, schedule, 0, 1, 0, 1)
     )
     return slices.read(np.arange(slices.nodes))[0]
+
+
+class ThreadedWalks(GraphWalks):
+    """With threads in place of Spark's tasks, and a `Tier` as its link."""
+
+    def profile(self):
+        sample = self.walker.walk(GraphClient(self.link, self.store), 0, min(self.total, 4096), enter_sinks=True)
+        return replace(Profile.from_sample(*sample, self.total, self.type_sizes), longest=self.walker.length)
+
+    def train_round(self, lane):
+        with ThreadPoolExecutor(lane.lanes) as pool:
+            return list(pool.map(lambda k: self.train_lane(self.link, replace(lane, number=k)), range(lane.lanes)))
+
+
+def run_training(slices, corpus, recipe, make_lane=Lane, workers=lambda: 2, window=10, round_seconds=math.inf):
+    """The driver's loop of rounds, with no checkpoints. Returns its figures."""
+    link = SimpleNamespace(connect=lambda: nullcontext(slices.tier))
+    checkpoints = SimpleNamespace(load=lambda: None, due=lambda: False, every=round_seconds)
+    training = Training(link, slices.store, corpus, checkpoints, workers, recipe, None, make_lane)
+    return training.run(window, recipe.rate, corpus.walker.seed)

@@ -14,7 +14,7 @@ from psembed.learning.walks.walker import Walker
 from psembed.psserver.arrays import pack
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.job import Job
-from psembed.psserver.client.session import Session
+from psembed.psserver.client.session import Session, tasks_by_server
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
 from psembed.psserver.specs import MAX_MESSAGE_BYTES
@@ -185,3 +185,14 @@ def test_too_many_sessions_wait_for_a_bounded_time_and_leave_room_for_other_call
             assert not isinstance(caught.value, TryAgainError)
             assert slices.progress().peak_sessions == 6
         assert tier.retrying(slices.store, late.connect) == 0
+
+
+@pytest.mark.parametrize(("count", "replicas", "tasks"), [(1, 1, 3), (4, 1, 3), (6, 1, 2), (3, 2, 2), (12, 1, 1)])
+def test_the_tasks_that_servers_have_threads_for_all_get_their_sessions(small, count, replicas, tasks):
+    _, tier = small  # two servers, each with six threads for sessions
+    with Job(tier) as job, ExitStack() as stack:
+        slices = new_slices(job, 10, slices=count, replicas=replicas)
+        assert min(tasks_by_server(tier.status().map, slices.store)) == tasks
+        for _ in range(tasks):
+            tier.retrying(slices.store, stack.enter_context(Session(tier, opening())).connect)
+        assert slices.progress().peak_sessions == tasks
