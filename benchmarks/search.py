@@ -54,7 +54,7 @@ def lookalike(github: Path, folder: Path) -> None:
 
 def recall(github: Path, folder: Path) -> None:
     found, exact = recommended(folder / "github"), recommended(folder / "github", "--recall", 1)
-    print(f"recall@{TOP} over all nodes: {len(found.merge(exact)) / len(exact):.4f}", flush=True)
+    print(f"share of the exact top {TOP} found, over all nodes: {len(found.merge(exact)) / len(exact):.4f}", flush=True)
 
 
 def copy(github: Path, folder: Path) -> None:
@@ -75,7 +75,7 @@ def copy(github: Path, folder: Path) -> None:
 
 
 def million(github: Path, folder: Path) -> None:
-    """Recall is against NumPy's exact search, for a sample of the nodes."""
+    """Compare with NumPy's exact search, for a sample of the nodes."""
     out, rng = folder / "million", np.random.default_rng(0)
     found, vectors, edges = recommended(out), vectors_of(out), pd.read_parquet(out / "edges").to_numpy()
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -85,7 +85,7 @@ def million(github: Path, folder: Path) -> None:
         for node, scores in zip(block, vectors[block] @ vectors.T, strict=True):
             scores[[node, *arcs[arcs[:, 0] == node, 1]]] = -np.inf
             hits += np.isin(np.argpartition(-scores, TOP)[:TOP], found.dst[found.src == node]).sum()
-    print(f"{len(vectors):,} nodes, {len(edges):,} edges: recall@{TOP} {hits / CHECKED / TOP:.4f}")
+    print(f"{len(vectors):,} nodes, {len(edges):,} edges: share of the exact top {hits / CHECKED / TOP:.4f}")
 
 
 if __name__ == "__main__":

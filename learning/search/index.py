@@ -1,4 +1,4 @@
-"""The highest dot products among one shard of vectors, by FAISS: exact, or tuned to a recall."""
+"""The highest dot products among one shard of vectors, by FAISS: exact, or tuned to find most of the exact results."""
 
 import math
 from typing import NamedTuple

@@ -5,7 +5,7 @@ import click
 from psembed.pipeline.cli.flags import command, with_settings
 from psembed.pipeline.cli.search import result_option
 from psembed.pipeline.cli.spark import spark_for
-from psembed.pipeline.settings.classifiers import ExampleSettings, FitSettings, LearningSettings
+from psembed.pipeline.settings.classifiers import ExampleSettings, FitSettings, LearningSettings, PredictSettings
 from psembed.pipeline.settings.schema import JobSettings
 
 
@@ -33,8 +33,8 @@ def fit(out: str, examples: tuple[str, ...], to: str | None, settings: FitSettin
 @click.argument("examples", nargs=-1)
 @click.option("--model", "file", required=True, metavar="FILE", help="The model that `fit` saved.")
 @result_option
-@with_settings(ExampleSettings, schema=ExampleSettings)
-def predict(out: str, examples: tuple[str, ...], file: str, to: str | None, settings: ExampleSettings) -> None:
+@with_settings(PredictSettings, schema=PredictSettings)
+def predict(out: str, examples: tuple[str, ...], file: str, to: str | None, settings: PredictSettings) -> None:
     """Add `probability` to each row of EXAMPLES, by a saved model and the vectors in OUT."""
     from psembed.pipeline.cli.printing import Destination
     from psembed.pipeline.tasks.predicting import load_model, predict_rows

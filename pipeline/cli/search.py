@@ -63,7 +63,7 @@ def lookalike(
     type=click.FloatRange(0.5, 1),
     default=0.97,
     show_default=True,
-    help="Share of the exact neighbours that a large search is tuned to find; 1 searches exactly.",
+    help="Share of an exact search's results that a large search is tuned to find; 1 searches exactly.",
 )
 @result_option
 @run_id_option

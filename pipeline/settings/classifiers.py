@@ -14,7 +14,7 @@ ModelName = Literal["lr", "fm", "xgboost", "wide-deep", "fnn", "hnn"]
 
 
 class ExampleSettings(BaseModel):
-    """All that `predict` takes."""
+    """What `fit` and `predict` share."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -43,6 +43,10 @@ class ExampleSettings(BaseModel):
 
     def job(self) -> Settings:
         return Settings(**self.model_dump(include=set(JobSettings.model_fields)))
+
+
+class PredictSettings(ExampleSettings):
+    new_ids: bool = Field(False, description="Score the rows even if the run knows no id of a column.")
 
 
 class LearningSettings(BaseModel):

@@ -107,10 +107,8 @@ def _types(vectors: RunVectors, rows: DataFrame, columns: Columns, settings: Fit
 
 def _check(counts: ExampleCounts, columns: Columns, vectors: RunVectors, holdout: float) -> None:
     """Refuse examples that nothing can be learnt from, and say what may mislead."""
-    for name, unknown in zip(columns.ends, counts.unknown, strict=True):
-        advice = "name the nodes' columns with --node, or with --src and --dst"
-        require(unknown < counts.total, f"{vectors.name} knows no id of column {name!r}; {advice}")
-    preparation.report_unknown(columns.ends, counts.unknown, counts.total)
+    advice = "check how they are spelt, or name the nodes' columns with --node, or with --src and --dst"
+    preparation.report_unknown(columns.ends, counts.unknown, counts.total, vectors.name, advice)
     training, held = counts.labels(Part.TRAINING), counts.labels(Part.HELD_OUT)
     require(
         all(training),

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from psembed.errors import InputError, require
 from psembed.learning.classifiers.saved import SavedModel
 from psembed.pipeline.cli.printing import Destination
-from psembed.pipeline.settings.classifiers import ExampleSettings
+from psembed.pipeline.settings.classifiers import PredictSettings
 from psembed.spark_jobs.classifiers import preparation
 from psembed.spark_jobs.classifiers.catalogue import learner_for
 from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
@@ -34,7 +34,7 @@ def load_model(spark: SparkSession, path: str) -> SavedModel:
 
 
 def predict_rows(
-    model: SavedModel, vectors: RunVectors, inputs: Sequence[str], settings: ExampleSettings, to: Destination
+    model: SavedModel, vectors: RunVectors, inputs: Sequence[str], settings: PredictSettings, to: Destination
 ) -> None:
     """The rows keep their order and their columns."""
     _require_related(model, vectors)
@@ -56,9 +56,12 @@ def predict_rows(
         try:
             rare = {key: F.count_if(F.col("rare")[position]) for position, key in enumerate(columns.categories)}
             found = measure(scored, {flag: F.count_if(flag) for flag in flags} | rare)
-            preparation.report_unknown(columns.ends, [found[flag] for flag in flags], examples.count)
-            advice = "check that it is spelt as it was for fit"
-            preparation.report_rare(raw, [found[key] for key in rare], examples.count, advice)
+            advice = None if settings.new_ids else "check how they are spelt, or pass --new-ids if they are all new"
+            preparation.report_unknown(
+                columns.ends, [found[flag] for flag in flags], examples.count, vectors.name, advice
+            )
+            spelling = "check that it is spelt as it was for fit"
+            preparation.report_rare(raw, [found[key] for key in rare], examples.count, spelling)
             names = [name or "_row" for name in columns.carried.values()]  # pandas and R give their index no name
             to.take(scored.orderBy("row").drop("row", "rare", *flags).toDF(*names, "probability"))
         finally:
@@ -78,7 +81,7 @@ def _require_related(model: SavedModel, vectors: RunVectors) -> None:
     )
 
 
-def _ends(model: SavedModel, table: Table, settings: ExampleSettings) -> list[str]:
+def _ends(model: SavedModel, table: Table, settings: PredictSettings) -> list[str]:
     """The columns that the flags name, or those of the fit, or those that `recommend` and `lookalike` write."""
     pair = len(model.ends) == 2
     flags = "--src and --dst" if pair else "--node"

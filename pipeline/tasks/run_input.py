@@ -1,5 +1,7 @@
 """Reads edges the way that a published run read its own."""
 
+import logging
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,9 @@ from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.training.factorisation.ratings import DEFAULT_TYPES
-from psembed.spark_jobs.vectors.run_vectors import RunVectors
+from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
+
+log = logging.getLogger(__name__)
 
 
 def input_settings(run: RunVectors, given: dict[str, Any]) -> SourceSettings:
@@ -21,13 +25,24 @@ def input_settings(run: RunVectors, given: dict[str, Any]) -> SourceSettings:
 
 
 def read_training_edges(run: RunVectors, paths: Sequence[str], settings: SourceSettings, advice: str) -> EdgeTable:
-    """The edges that `paths` or `settings` name, or else the run's own inputs. `advice` says how to name them."""
+    """The edges that `paths` or `settings` name, or else the run's own input. `advice` says how to name them.
+
+    A stored query is never run unasked: whoever can write to the run's folder could have put any statement there.
+    """
     if paths or settings.table or settings.sql:
         return read_edges(run.spark, paths, settings, ends_differ=True)  # the run has settled whether they do
+    table, query = (run.manifest.config.get(name) for name in ("table", "sql"))
+    require(
+        not query,
+        f"{run.name} was made from a query, and a stored query is never run unasked; {advice}. "
+        f"To run that query again, pass --sql {shlex.quote(str(query))}",
+    )
     require(run.manifest.command != "train", f"{run.name} was trained on walks; {advice}")
-    require(run.manifest.inputs, f"{run.name} was not made from files; {advice}")
+    require(run.manifest.inputs or table, f"{run.name} was made from a DataFrame; {advice}")
     try:
-        return read_edges(run.spark, run.manifest.inputs, settings, ends_differ=True)
+        return read_edges(
+            run.spark, run.manifest.inputs, settings.model_copy(update={"table": table}), ends_differ=True
+        )
     except InputError as error:
         raise InputError(f"the edges of {run.name} cannot be read again ({error}); {advice}") from None
 
@@ -44,3 +59,17 @@ def with_node_types(run: RunVectors, edges: EdgeTable) -> DataFrame:
     require(not run.typed or reads_ratings(run), f"{run.name} has node types, and {edges.name} has none; {advice}")
     types = DEFAULT_TYPES if run.typed else dict.fromkeys(DEFAULT_TYPES)
     return edges.rows.withColumns({f"{end}_type": F.lit(kind).cast("string") for end, kind in types.items()})
+
+
+def count_matches(run: RunVectors, edges: EdgeTable) -> int:
+    """The rows whose two ends are both nodes of the run. Refuses a table that has none."""
+    rows, known = with_node_types(run, edges), run.table.select(node_hash().alias("node"))
+    for end in ("src", "dst"):
+        rows = rows.join(known, node_hash(end, f"{end}_type") == F.col("node"), "left_semi")
+    if not (count := rows.count()):
+        src, dst = (str(node)[:60] for node in edges.rows.select("src", "dst").take(1)[0])
+        raise InputError(
+            f"none of the {edges.rows_kept:,} rows of {edges.name} joins two nodes of {run.name} (one has {src!r} and "
+            f"{dst!r}); check its columns and types, and that its ids are spelt as in the run"
+        )
+    return count

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from psembed.errors import require
 from psembed.learning.classifiers.features import Category, Number, RawFeatures
 from psembed.learning.classifiers.selection import Moments
 from psembed.spark_jobs.classifiers.examples import Columns
@@ -99,7 +100,10 @@ def joined_width(vectors: RunVectors, ends: int) -> int:
     return vectors.dim * (2 if vectors.directed and ends == 1 else 1)
 
 
-def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int) -> None:
+def report_unknown(ends: Sequence[str], unknown: Sequence[int], count: int, run: str, advice: str | None) -> None:
+    """With `advice` on what to do about it, a column that has no known id is refused."""
+    for name, missing in zip(ends, unknown, strict=True):
+        require(missing < count or not advice, f"{run} knows none of the {count:,} ids in column {name!r}; {advice}")
     shares = (f"{missing:,} in {name} ({missing / count:.1%})" for name, missing in zip(ends, unknown, strict=True))
     log.info("rows with an id that has no vector: %s", ", ".join(shares))
     for name, missing in zip(ends, unknown, strict=True):

@@ -65,6 +65,7 @@ def read_labelled(run: RunVectors, name: str, encoding: str, node_type: str | No
         joined.unpersist()
     sample = sample.sort_by([(column, "ascending") for column in key])
     require(found, f"{name}: its ids, such as {sample['id'][0].as_py()!r}, name no node{among} in the run")
+    log.info("%s: %s of its %s labelled nodes are in %s", name, f"{found:,}", f"{total:,}", run.name)
     indicator = MultiLabelBinarizer(classes=names, sparse_output=True).fit_transform(sample["labels"].to_pylist())
     return Labelled(matrix(sample["vector"]), indicator.astype(bool).toarray(), total, total - found)
 

@@ -1,13 +1,14 @@
 """Every node's best candidates. A task takes one shard of the candidates and one block of the queries."""
 
 import math
+from typing import NamedTuple, Self
 
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from psembed.learning.search.shard import COLUMNS, Search
+from psembed.learning.search.shard import Search
 from psembed.spark_jobs.engine.tasks import Batches, slots
-from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
+from psembed.spark_jobs.vectors.run_vectors import node_hash
 
 SHARD_BYTES = 512 << 20
 ROW_BYTES = 64  # beside a candidate's vector
@@ -22,28 +23,37 @@ def seen_pairs(edges: DataFrame, directed: bool) -> DataFrame:
     return edges.select(src, dst).union(mutual.select(dst, src)).toDF("key", "other")
 
 
+class Side(NamedTuple):
+    """The queries of a search, or its candidates."""
+
+    rows: DataFrame  # `id`, `type` (null if untyped), `key` (the node's hash) and `vector`
+    size: int  # the number of rows, or a bound on it
+
+    @classmethod
+    def of(cls, nodes: DataFrame, column: str, size: int) -> Self:
+        return cls(nodes.select("id", "type", node_hash().alias("key"), F.col(column).alias("vector")), size)
+
+
 class Neighbours:
     """`seen` has the `key` of a query and the key of an `other` node that it may not get."""
 
-    def __init__(self, vectors: RunVectors, of: str | None, among: str | None, seen: DataFrame | None) -> None:
-        self._vectors, self._of, self._among, self._seen = vectors, of, among, seen
-        self._shards = math.ceil(vectors.count(among) * (4 * vectors.dim + ROW_BYTES) / SHARD_BYTES)
-        blocks = min(math.ceil(slots(vectors.spark) / self._shards), vectors.count(of) // INDEXED_QUERIES)
-        self._blocks = max(1, blocks)
-        self._recall_sum, self._measured = (vectors.spark.sparkContext.accumulator(0.0) for _ in range(2))
+    def __init__(self, queries: Side, candidates: Side, seen: DataFrame | None, dim: int, cosine: bool) -> None:
+        self._queries, self._candidates, self._seen, self._cosine = queries, candidates, seen, cosine
+        self._spark = queries.rows.sparkSession
+        self._shards = math.ceil(candidates.size * (4 * dim + ROW_BYTES) / SHARD_BYTES)
+        self._blocks = max(1, min(math.ceil(slots(self._spark) / self._shards), queries.size // INDEXED_QUERIES))
+        self._recall_sum, self._measured = (self._spark.sparkContext.accumulator(0.0) for _ in range(2))
 
     @property
     def measured_recall(self) -> float | None:
-        """Once the result is computed: the mean over the tasks that were approximate, if any were."""
+        """Once the result is computed: the share of the exact top that approximate tasks found, if there were any."""
         return self._recall_sum.value / self._measured.value if self._measured.value else None
 
     def top(self, top: int, recall: float) -> DataFrame:
-        """`src`, `rank`, `dst` and `score`, with `src_type` and `dst_type` if the run has types."""
-        vectors, tasks = self._vectors, self._shards * self._blocks
-        recall_sum, measured = self._recall_sum, self._measured
-        large = vectors.count(self._among) / self._shards >= INDEXED_CANDIDATES
-        indexed = large and vectors.count(self._of) >= INDEXED_QUERIES
-        search = Search(top, vectors.metric == "cosine", recall if indexed else 1)
+        """`src`, `src_type`, `rank`, `dst`, `dst_type` and `score`."""
+        tasks, recall_sum, measured = self._shards * self._blocks, self._recall_sum, self._measured
+        indexed = self._candidates.size / self._shards >= INDEXED_CANDIDATES and self._queries.size >= INDEXED_QUERIES
+        search = Search(top, self._cosine, recall if indexed else 1)
 
         def count(found: float) -> None:
             recall_sum.add(found)
@@ -54,11 +64,11 @@ class Neighbours:
             for _ in batches:  # those of an empty shard
                 pass
 
-        kind = vectors.table.schema["id"].dataType.simpleString()
-        partitions = _one_partition_each(vectors.spark, tasks)
+        kind = self._candidates.rows.schema["id"].dataType.simpleString()
+        partitions = _one_partition_each(self._spark, tasks)
         found = (
-            self._candidates()
-            .unionByName(self._queries(), allowMissingColumns=True)
+            self._dealt_candidates()
+            .unionByName(self._dealt_queries(), allowMissingColumns=True)
             .withColumn("task", partitions[F.col("shard") + self._shards * F.col("block")])
             .repartition(tasks, "task")
             .sortWithinPartitions("order")
@@ -68,24 +78,20 @@ class Neighbours:
         if self._shards > 1:
             order = Window.partitionBy("src", "src_type").orderBy(F.desc("score"), "dst", "dst_type")
             found = found.withColumn("rank", F.row_number().over(order)).where(F.col("rank") <= top)
-        return found.select([name for name in COLUMNS if vectors.typed or not name.endswith("_type")])
+        return found
 
-    def _keyed(self, node_type: str | None, column: str) -> DataFrame:
-        nodes = self._vectors.present(node_type)
-        return nodes.select("id", "type", node_hash().alias("key"), F.col(column).alias("vector"))
-
-    def _candidates(self) -> DataFrame:
-        return self._keyed(self._among, self._vectors.pair[1]).select(
+    def _dealt_candidates(self) -> DataFrame:
+        return self._candidates.rows.select(
             "*",
             F.lit(-1).cast("long").alias("order"),
             F.pmod("key", F.lit(self._shards)).alias("shard"),
             F.explode(F.sequence(F.lit(0), F.lit(self._blocks - 1))).alias("block"),
         )
 
-    def _queries(self) -> DataFrame:
+    def _dealt_queries(self) -> DataFrame:
         """Their order is a hash, so that the first of them are a fair sample."""
         order, none = F.shiftrightunsigned(F.xxhash64("key"), 1), F.array().cast("array<long>")
-        queries = self._keyed(self._of, self._vectors.pair[0]).select(
+        queries = self._queries.rows.select(
             "*",
             order.alias("order"),
             F.explode(F.sequence(F.lit(0), F.lit(self._shards - 1).cast("long"))).alias("shard"),

@@ -62,10 +62,6 @@ class RunVectors(RunReader):
         state = read_parquet(self.spark, self.table_folder("state"))
         return state.where(F.col(ABSENT) > 0).select(self.keys) if ABSENT in state.columns else None
 
-    def knows_any(self, rows: DataFrame) -> bool:
-        """Whether some `key` is the hash of a node."""
-        return not rows.select("key").join(self.table.select(node_hash().alias("key")), "key", "left_semi").isEmpty()
-
     def type_of(self, rows: DataFrame, column: str, what: str, flag: str) -> str:
         """The one type that has ids in a column of text. Refuses to guess among several."""
         known = self.table.join(rows, self.table["id"].cast("string") == rows[column], "left_semi")

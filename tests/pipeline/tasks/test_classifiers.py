@@ -113,7 +113,9 @@ def test_a_model_is_scored_saved_and_applied_the_same_in_a_new_process(offline, 
     assert "is a category" not in result.stderr
     assert "most ids" not in result.stderr
     rows[:4].assign(device=["TV", "TV", "Phone", "tv"], item=1.0).to_csv(tmp_path / "new.csv")
-    result = offline("predict", tmp_path, tmp_path / "new.csv", "--model", file)
+    refused = offline("predict", tmp_path, tmp_path / "new.csv", "--model", file, code=2)
+    assert "knows none of the 4 ids in column 'item'" in refused.stderr
+    result = offline("predict", tmp_path, tmp_path / "new.csv", "--model", file, "--new-ids")
     assert "column 'device' is a category, and in 75% of the rows" in result.stderr
     assert "most ids in 'item' have no vector" in result.stderr
     assert [line.split("\t")[0] for line in result.stdout.splitlines()] == ["_row", "0", "1", "2", "3"]

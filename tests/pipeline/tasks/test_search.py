@@ -1,6 +1,7 @@
 """`lookalike` and `recommend` against full sorts in NumPy."""
 
 import csv
+import shlex
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -83,3 +84,25 @@ def test_a_search_that_cannot_be_right_is_refused(offline, tmp_path):
     ):
         assert message in offline("recommend", tmp_path, *arguments, code=2).stderr
     assert (tmp_path / "LATEST").read_text() == "night\n"
+
+
+def test_a_stored_query_runs_only_when_it_is_asked_for(offline, tmp_path):
+    query = f"insert overwrite directory '{tmp_path / 'written'}' using csv select 1"
+    store_run(tmp_path, {"id": [*range(120)], "vector": MATRIX}, config={"algorithm": "node2vec", "sql": query})
+    advice = offline("recommend", tmp_path, code=2).stderr.partition("To run that query again, pass ")[2]
+    assert shlex.split(advice) == ["--sql", query]
+    assert not (tmp_path / "written").exists()
+
+
+@pytest.mark.slow
+def test_edges_to_leave_out_are_counted_and_refused_if_none_joins_two_nodes(offline, spark, tmp_path):
+    columns = {"id": [*range(60)] * 2, "type": ["user"] * 60 + ["item"] * 60, "vector": MATRIX}
+    config = {"algorithm": "node2vec", "src_type": "user", "dst_type": "item", "table": "bought"}
+    store_run(tmp_path, columns, config=config)
+    spark.sql("select * from values (0, 0), (0, 1), (0, 60), (60, 0) as t(src, dst)").createOrReplaceTempView("bought")
+    result = offline("recommend", tmp_path, "--type", "user", "--among", "item", "--top", 60)
+    assert "2 of its 4 rows join two nodes of run night" in result.stderr
+    assert result.stdout.count("\n0\tuser") == 58
+    (tmp_path / "floats.csv").write_text("user_id,item_id\n0,0.0\n0,1.0\n")
+    result = offline("recommend", tmp_path, "--edges", tmp_path / "floats.csv", code=2)
+    assert "none of the 2 rows" in result.stderr
