@@ -1,1 +1,1 @@
-"""Scores of vectors at classifying nodes and at predicting links."""
+"""Scores of vectors at classifying nodes, predicting links and recommending."""
