@@ -36,6 +36,9 @@ def given_input(settings: Settings) -> dict[str, Any]:
 )
 @click.option("--same-length", is_flag=True, help="Classify by vectors of one length, to compare different methods.")
 @click.option("--test-edges", multiple=True, metavar="PATH", help="Predict these edges. May be given several times.")
+@click.option(
+    "--top", type=click.IntRange(1, 1000), default=20, show_default=True, help="The k of recall@k and NDCG@k."
+)
 @run_id_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @_seed
@@ -49,12 +52,13 @@ def evaluate(
     splits: int,
     same_length: bool,
     test_edges: tuple[str, ...],
+    top: int,
     run_id: str | None,
     as_json: bool,
     seed: int,
     settings: Settings,
 ) -> None:
-    """Score the latest run in OUT at classifying nodes or predicting links, beside a popularity baseline.
+    """Score the latest run in OUT at classifying nodes, or at predicting links and recommending, beside baselines.
 
     Test edges that the run trained on are left out. To find them, its input is read again: from EDGES if given,
     and else from where the run read it. The flags of the input default to the run's.
@@ -62,7 +66,7 @@ def evaluate(
     require(labels or test_edges, "say what to score the run by: --labels, --test-edges or both")
     require(test_edges or not edges, "EDGES are the edges that the run trained on; name others with --test-edges")
     require(0 < train_share < 1, "--train-share must be between 0 and 1")
-    from psembed.pipeline.tasks.evaluation import classify_nodes, predict_links
+    from psembed.pipeline.tasks.evaluation import classify_nodes, score_test_edges
     from psembed.pipeline.tasks.run_input import input_settings
     from psembed.spark_jobs.evaluation.nodes import read_labelled
     from psembed.spark_jobs.vectors.run_vectors import RunVectors
@@ -74,7 +78,8 @@ def evaluate(
         sample = read_labelled(vectors, labels, reading.encoding, node_type, seed)
         found["classification"] = classify_nodes(sample, train_share, splits, same_length, seed)
     if test_edges:
-        found["links"] = predict_links(vectors, edges, test_edges, reading, seed)
+        found["links"], ranking = score_test_edges(vectors, edges, test_edges, reading, top, seed)
+        found["ranking"] = ranking and ranking.model_dump()
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
 
 
@@ -114,7 +119,15 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         for name in uniform["auc"] or matched["auc"]:
             yield _row(name, uniform["auc"].get(name, "-"), matched["auc"].get(name, "-"))
         yield _row("edges scored", f"{uniform['edges']:,}", f"{matched['edges']:,}")
+    if part := found.get("ranking"):
+        kinds = f" ({part['src_type']} to {part['dst_type']})" if part["src_type"] else ""
+        yield (
+            f"\nrecommendation{kinds}: {part['sources']:,} sources, {part['sampled']:,} sampled; "
+            f"{part['candidates']:,} candidates"
+        )
+        yield _row("", f"recall@{part['top']}", "standard error", f"NDCG@{part['top']}", "coverage", width=18)
+        yield from (_row(name, *scores.values(), width=18) for name, scores in part["scores"].items())
 
 
-def _row(name: str, *cells: float | str) -> str:
-    return f"{name:12}" + "".join(f"{cell:>16}" if isinstance(cell, str) else f"{cell:16.4f}" for cell in cells)
+def _row(name: str, *cells: float | str, width: int = 12) -> str:
+    return name.ljust(width) + "".join(f"{cell:>16}" if isinstance(cell, str) else f"{cell:16.4f}" for cell in cells)

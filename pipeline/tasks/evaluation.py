@@ -13,12 +13,14 @@ from psembed.learning.metrics import scores
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.settings.schema import Settings
 from psembed.pipeline.tasks.run_input import read_training_edges, reads_ratings, with_node_types
+from psembed.pipeline.tasks.searching import top_k
 from psembed.psserver.arrays import unit_rows
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.parquet import write_parquet
-from psembed.spark_jobs.evaluation.links import MIN_EDGES, link_sample
+from psembed.spark_jobs.evaluation.links import MIN_EDGES, Links, link_sample
 from psembed.spark_jobs.evaluation.nodes import Labelled
+from psembed.spark_jobs.evaluation.ranking import RankingScores, RankingTest
 from psembed.spark_jobs.evaluation.split import mark_test_rows
 from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
 from psembed.spark_jobs.sources.settings import SourceSettings
@@ -37,10 +39,12 @@ def classify_nodes(sample: Labelled, share: float, splits: int, same_length: boo
     return counts | {"scores": scores.classification(vectors, sample.labels, share, splits, seed)}
 
 
-def predict_links(
-    vectors: RunVectors, training: Sequence[str], test: Sequence[str], settings: SourceSettings, seed: int
-) -> dict[str, Any]:
+def score_test_edges(
+    vectors: RunVectors, training: Sequence[str], test: Sequence[str], settings: SourceSettings, top: int, seed: int
+) -> tuple[dict[str, Any], RankingScores | None]:
+    """The scores at link prediction, and at recommending."""
     report = vectors.report
+    directed = reads_ratings(vectors) or bool(report.directed)
     # Without its `until`, the run's own input is a test set: the edges that came later.
     testing = settings.model_copy(update=dict.fromkeys(["table", "sql", "until", "half_life"]))
     with ExitStack() as tables:
@@ -50,10 +54,22 @@ def predict_links(
         _check_is_input(vectors, trained)
         tested = read_edges(vectors.spark, test, testing, ends_differ=True)
         tables.callback(tested.release)
-        directed = reads_ratings(vectors) or bool(report.directed)
-        links = link_sample(vectors, _edges(vectors, trained), _edges(vectors, tested), directed, seed)
-    if report.refresh and report.refresh.start == "warm":
-        log.warning("%s started warm, so it may also know edges that only earlier runs had", vectors.name)
+        if report.refresh and report.refresh.start == "warm":
+            log.warning("%s started warm, so it may also know edges that only earlier runs had", vectors.name)
+        edges = _edges(vectors, trained), _edges(vectors, tested)
+        links = _predict_links(vectors, link_sample(vectors, *edges, directed, seed))
+        with RankingTest(*edges, directed, top, seed) as ranking:
+            return links, _recommend(vectors, ranking, top)
+
+
+def _recommend(vectors: RunVectors, test: RankingTest, top: int) -> RankingScores | None:
+    if not test.sampled:
+        log.warning("no recall is given: no test edge joins nodes that have training edges of its kind")
+        return None
+    return test.score({"vectors": top_k(vectors, test.sources, test.among, top, test.seen)})
+
+
+def _predict_links(vectors: RunVectors, links: Links) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for kind, pairs in links.pairs.items():
         count, arrays = len(pairs[0]), (links.sources, links.targets, links.degrees)
