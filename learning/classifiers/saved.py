@@ -49,6 +49,7 @@ class FitReport(BaseModel):
     unknown: dict[str, int]  # the rows without a vector, for each column of ids
     features: list[str]
     held_out: dict[str, Score]  # with the vectors and without; empty if nothing was held out
+    negatives_per_positive: float | None = None  # if the examples were a log, and the negatives were sampled
 
 
 class SavedModel(BaseModel):

@@ -51,7 +51,10 @@ class PredictSettings(ExampleSettings):
 
 class LearningSettings(BaseModel):
     model: ModelName = Field("lr", description="The kind of model.")
-    label: str | None = Field(None, description="Column of labels: 0 and 1, true and false, or yes and no.")
+    label: str | None = Field(
+        None, description="Column of labels: 0 and 1, true and false, or yes and no. Or none, for a log of pairs."
+    )
+    negatives: int = Field(4, ge=1, le=100, description="With no label: negative pairs to sample for each row.")
     positive: str | None = Field(None, min_length=1, description="The label that counts as 1; all others count as 0.")
     type: str | None = Field(None, description="Type of the nodes in --node, where several types have their ids.")
     src_type: str | None = Field(None, description="The same for --src.")

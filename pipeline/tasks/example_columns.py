@@ -1,29 +1,33 @@
 """Decides which columns of a table of examples are the nodes, the label, the time and the features."""
 
+import logging
 import re
 
 from pyspark.sql.types import ArrayType, BinaryType, MapType, StructType, UserDefinedType
 
 from psembed.errors import InputError, require
 from psembed.pipeline.settings.classifiers import FitSettings
-from psembed.spark_jobs.classifiers.examples import Columns, numeric_columns
+from psembed.spark_jobs.classifiers.examples import Columns, numeric_columns, two_valued_columns
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.columns import by_name, column_list, find_column, find_ends
 from psembed.spark_jobs.sources.table import Field, Table
+
+log = logging.getLogger(__name__)
 
 MAX_FEATURES = 500  # columns
 LABELS = [frozenset({"label"}), frozenset({"clicked", "click", "isclick", "converted", "outcome", "target", "y"})]
 _TIMES = [names.TIMES[0], names.TIMES[1] - {"day"}]
 _ROW_NUMBERS = r"|Unnamed: \d+|__index_level_\d+__"  # as pandas and R save them
 _CODE = r"(?i:(^|[_ .])(id|key|code))$|[a-z]I[dD]$"
+_NO_LABEL = "pass --label none to take every row as positive"
 _NESTED = ArrayType | BinaryType | MapType | StructType | UserDefinedType
 
 
 def choose_columns(tables: list[Table], settings: FitSettings) -> Columns:
     table = tables[0]
     flags = {role: getattr(settings, role) for role in ("node", "src", "dst", "label", "time")}
-    timeless = (settings.time or "").lower() == "none"
-    given = {role: flag for role, flag in flags.items() if flag and not (role == "time" and timeless)}
+    absent = [role for role in ("label", "time") if (flags[role] or "").lower() == "none"]
+    given = {role: flag for role, flag in flags.items() if flag and role not in absent}
     chosen = {role: find_column(table, role, flag) for role, flag in given.items()}
     require(len(set(chosen.values())) == len(chosen), f"two of --{', --'.join(chosen)} name the same column")
     asked = {
@@ -39,22 +43,37 @@ def choose_columns(tables: list[Table], settings: FitSettings) -> Columns:
 
     if "node" not in chosen:
         chosen |= _nodes(table, chosen, free() + asked["categorical"], free())
-    for role, usual in (("label", LABELS), ("time", [] if timeless else _TIMES)):
-        if role not in chosen and (found := by_name(table, usual, f"--{role}", free())):
+    for role, usual in (("label", LABELS), ("time", _TIMES)):
+        if role not in (*chosen, *absent) and (found := by_name(table, usual, f"--{role}", free())):
             chosen[role] = found
-    require("label" in chosen, f"{table.name}: name the label among {column_list(table)} with --label")
-    require(chosen["label"] not in listed, f"the label {chosen['label'].name!r} cannot be a feature, or be ignored")
     times = frozenset().union(*_TIMES) if "time" in chosen else frozenset()  # such as a date beside a timestamp
     others = [field for field in free() if names.stem(field.name) not in times]
+    if "label" in chosen:
+        require(chosen["label"] not in listed, f"the label {chosen['label'].name!r} cannot be a feature, or be ignored")
+        require("negatives" not in settings.model_fields_set, f"--negatives is for a log with no label; {_NO_LABEL}")
+    else:
+        _check_is_log(table, "dst" in chosen and not settings.positive, others, asked="label" in absent)
+        others = []
     numbers, categories = _features(tables, others, asked["numeric"], asked["categorical"])
     return Columns(
         ends=[chosen[role].name for role in ("node", "src", "dst") if role in chosen],
         numbers={f"number{position}": field.name for position, field in enumerate(numbers)},
         categories={f"category{position}": field.name for position, field in enumerate(categories)},
-        label=chosen["label"].name,
+        label=chosen["label"].name if "label" in chosen else None,
         positive=settings.positive,
         time=chosen["time"].name if "time" in chosen else None,
     )
+
+
+def _check_is_log(table: Table, may_be: bool, others: list[Field], asked: bool) -> None:
+    """Pairs with no label are all positive. Their other columns have no values for a sampled pair, so go unused."""
+    require(may_be, f"{table.name}: name the label among {column_list(table)} with --label")
+    unused = [field.name for field in others]
+    if not asked and (doubtful := two_valued_columns(table, unused)):
+        advice = f"name the label with --label, or {_NO_LABEL}"
+        raise InputError(f"{table.name}: column {doubtful[0]!r} has two values, so it may be a label; {advice}")
+    if unused:
+        log.info("with no label, these columns are not used: %s", ", ".join(unused))
 
 
 def _nodes(table: Table, chosen: dict[str, Field], among: list[Field], free: list[Field]) -> dict[str, Field]:

@@ -18,6 +18,7 @@ from psembed.learning.classifiers.selection import choose_features
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.settings.classifiers import FitSettings, LearningSettings
 from psembed.pipeline.tasks.example_columns import choose_columns
+from psembed.pipeline.tasks.unlabelled import label_log, report_sampled
 from psembed.psserver.machine import release
 from psembed.runs.layout import timestamp
 from psembed.runs.storage.places import LocalPlace
@@ -51,10 +52,17 @@ def fit_and_save(
         log.info(columns.describe())
         examples = stack.enter_context(read_examples(tables, columns, settings.source()))
         types = _types(vectors, examples.rows, columns, settings)
-        rows = preparation.with_parts(examples.rows, len(types), settings.holdout, settings.seed)
-        rows = preparation.shuffled(preparation.with_vectors(rows, vectors, types), examples.count).persist()
+        split = preparation.split_columns(examples.rows, len(types), settings.holdout, settings.seed)
+        rows, size = examples.rows, examples.count
+        if columns.label is None:
+            rows, size = (
+                label_log(vectors, examples, types, split["part"], settings, stack),
+                size * (1 + settings.negatives),
+            )
+        rows = preparation.shuffled(preparation.with_vectors(rows.withColumns(split), vectors, types), size).persist()
         stack.callback(rows.unpersist)
         counts = ExampleCounts.of(rows, columns)
+        sampled = None if columns.label else report_sampled(counts.total - examples.count, examples.count, columns)
         _check(counts, columns, vectors, settings.holdout)
         full, plain = _features(rows, columns, counts, vectors, settings)
         data = TrainingData(
@@ -84,6 +92,7 @@ def fit_and_save(
             unknown=dict(zip(columns.ends, counts.unknown, strict=True)),
             features=full.names(),
             held_out=scores,
+            negatives_per_positive=sampled,
         ),
         features=full,
         weights={name: Array.of(array) for name, array in weights.items()},

@@ -38,6 +38,8 @@ def predict_rows(
 ) -> None:
     """The rows keep their order and their columns."""
     _require_related(model, vectors)
+    if rate := model.report.negatives_per_positive:
+        log.info("the model's probabilities are relative to the %.3g negatives that were sampled for each pair", rate)
     load = partial(learner_for(model.model, fitting=False).scorer, model.features, model.arrays())
     tables, raw = open_examples(vectors.spark, inputs, settings.source()), model.features.raw
     columns = Columns(

@@ -90,6 +90,17 @@ def numeric_columns(tables: list[Table], names: list[str]) -> list[str]:
     return [name for name in names if name in numeric]
 
 
+def two_valued_columns(table: Table, names: list[str]) -> list[str]:
+    """Those that could be a label."""
+    if not names:
+        return []
+    texts = (F.lower(_text(_column(table, name))) for name in names)
+    counts = (F.approx_count_distinct(F.when(~text.isin(MISSING), text)) for text in texts)
+    with explained(table.name):
+        found = (table.frame.where("verdict is null") if table.text else table.frame).agg(*counts).collect()[0]
+    return [name for name, count in zip(names, found, strict=True) if count == 2]
+
+
 @contextmanager
 def read_examples(tables: list[Table], columns: Columns, settings: SourceSettings) -> Iterator[Examples]:
     """The good rows, which stay cached for the block."""

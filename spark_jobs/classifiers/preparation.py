@@ -119,8 +119,8 @@ def report_rare(raw: RawFeatures, rare: Sequence[int], count: int, advice: str) 
             log.warning(message, category.name, 100 * rows / count, advice)
 
 
-def with_parts(rows: DataFrame, ends: int, holdout: float, seed: int) -> DataFrame:
-    """Add `part` and `draw`. The latest rows are held out, or without times all those of some nodes or pairs."""
+def split_columns(rows: DataFrame, ends: int, holdout: float, seed: int) -> dict[str, Column]:
+    """`part` and `draw`. The latest rows are held out, or without times all those of some nodes or pairs."""
     ids = F.array_sort(F.array(*(f"id{end}" for end in range(ends))))
 
     def draw(purpose: str, by: Column = ids) -> Column:
@@ -132,7 +132,7 @@ def with_parts(rows: DataFrame, ends: int, holdout: float, seed: int) -> DataFra
         held = (F.col("time") >= cut) & (F.col("time") > earliest)
     validation = F.when(draw("validation") < VALIDATION_SHARE, Part.VALIDATION.value).otherwise(Part.TRAINING.value)
     part = F.when(held, Part.HELD_OUT.value).otherwise(validation)
-    return rows.withColumns({"part": part, "draw": draw("order", F.col("row"))})
+    return {"part": part, "draw": draw("order", F.col("row"))}
 
 
 def shuffled(rows: DataFrame, count: int) -> DataFrame:

@@ -160,6 +160,27 @@ def test_examples_about_one_node_select_the_features_that_matter(offline, tmp_pa
     assert float(lines[2].split("\t")[1]) == pytest.approx(np.mean(kind == "Buyer"), abs=0.1)
 
 
+@pytest.mark.slow
+def test_a_log_with_no_label_is_fitted_against_sampled_negatives(offline, tmp_path):
+    rng, cosines = np.random.default_rng(4), unit(MATRIX[:NODES]) @ unit(MATRIX[NODES:]).T
+    log = pd.DataFrame(rng.permutation(np.argwhere(cosines > 0.75)), columns=["user", "item"])
+    log[["user", "item"]].to_csv(tmp_path / "edges.csv", index=False)
+    log.assign(time=1.7e9 + log.index, price=log.item * 1.5).to_parquet(tmp_path / "log.parquet")
+    config = {"algorithm": "node2vec", "src_type": "user", "dst_type": "item"}
+    store_run(tmp_path, RUN, inputs=[str(tmp_path / "edges.csv")], config=config)
+    result = offline("fit", tmp_path, tmp_path / "log.parquet", *TYPES, "--negatives", 3, "--to", tmp_path / "m.json")
+    for said in ("not used: price", f"the {len(log):,} rows are positive", "relative to that rate", "trained on 100%"):
+        assert said in result.stderr
+    report = json.loads((tmp_path / "m.json").read_text())["report"]
+    held = report["examples"]["held_out"]
+    assert held["positive"] == pytest.approx(0.2 * len(log), abs=2)
+    assert 2.8 < held["negative"] / held["positive"] <= 3
+    assert 2.8 < report["negatives_per_positive"] < 3
+    assert report["held_out"]["with_vectors"]["auc"] > 0.98
+    result = offline("predict", tmp_path, tmp_path / "edges.csv", "--model", tmp_path / "m.json")
+    assert "relative to the 2.9" in result.stderr
+
+
 def test_a_model_of_one_type_does_not_know_another_types_node_with_the_same_id(offline, folder, tmp_path):
     table = pd.DataFrame({"id": range(NODES), "label": MATRIX[:NODES, 0] > 0})
     table.assign(type=np.repeat(["item", "user", "gold", "user"], NODES // 4)).to_csv(tmp_path / "a.csv", index=False)
@@ -171,7 +192,9 @@ def test_a_model_of_one_type_does_not_know_another_types_node_with_the_same_id(o
     ("text", "flags", "message"),
     [
         ("a,b,label\n1,2,1\n", [], "name one with --node, or a pair with --src and --dst"),
-        ("user,item,stars\n1,2,5\n", [], "name the label"),
+        ("id,stars\n1,5\n", [], "name the label"),
+        ("user,item,bought\n1,2,1\n1,3,0\n", [], "'bought' has two values, so it may be a label"),
+        ("user,item,label\n1,2,1\n", ["--negatives", 2], "--negatives is for a log with no label"),
         ("user,item,label\n1,2,5\n1,3,0\n", [], "1 row has a label that is missing, or is not 0, 1"),
         ('user,item,x,label\n1,2,"1,5",1\n1,3,2,0\n', [], "pass --decimal-comma"),
         ("user,item,label\n1,2,1\n1,3,0\n", [], "could be of the types item, user; pass --src-type"),

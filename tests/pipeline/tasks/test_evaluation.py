@@ -44,6 +44,15 @@ def test_a_graph_is_split_embedded_and_scored(psembed, offline, tmp_path):
     uniform, matched = links["uniform"]["auc"], links["degree_matched"]["auc"]
     assert min(auc[name] for auc in (uniform, matched) for name in ("cosine", "hadamard")) > 0.8
     assert 0.49 < matched["popularity"] < 0.51 < uniform["popularity"]
+    ranking = found["ranking"]
+    assert (ranking["top"], ranking["candidates"], ranking["sampled"]) == (20, 400, len(set().union(*test)))
+    recall = {name: scores["recall"] for name, scores in ranking["scores"].items()}
+    assert min(recall["vectors"], recall["adamic_adar"]) > 3 * recall["popularity"]
+    offline("recommend", out, "--top", 20, "--to", tmp_path / "top")
+    picks = pd.read_parquet(tmp_path / "top").groupby("src").dst.agg(set)
+    wanted = [[other for pair in test if node in pair for other in pair - {node}] for node in picks.index]
+    recalls = [len(own.intersection(others)) / len(others) for own, others in zip(picks, wanted, strict=True) if others]
+    assert recall["vectors"] == pytest.approx(np.mean(recalls), abs=1e-4)
 
     other = offline("evaluate", out, asked, "--test-edges", asked, code=2)
     assert "name the edges that it trained on" in other.stderr
