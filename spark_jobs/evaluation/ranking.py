@@ -37,6 +37,9 @@ class RankingTest:
     both its ends have one. If none is usable, `sampled` is 0 and there is nothing to score.
     """
 
+    of: str | None  # the type of the sources
+    among: str | None  # the type of the candidates
+
     def __init__(self, training: DataFrame, test: DataFrame, directed: bool, top: int, seed: int) -> None:
         self._training, self._test, self._directed = _hashed(training), _hashed(test), directed
         self._top, self._seed, self._cached = top, seed, ExitStack()
