@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.graphs import Graph, power_law_graph
-from psembed.learning.skipgram.lane import Lane, Pieces
+from psembed.learning.lanes import Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
 from psembed.learning.skipgram.schedule import Schedule

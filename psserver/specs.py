@@ -36,6 +36,11 @@ def whole_lines(columns: int) -> int:
     return -(-columns // _LINE) * _LINE
 
 
+def softmax_bytes(sources: int, pieces: int, targets: int, negatives: int) -> int:
+    """Of the request that has the errors of one batch for a softmax, and the tokens of the next."""
+    return sources * negatives + 16 * (sources * (1 + targets) + pieces * negatives)
+
+
 def default_slices(dim: int, servers: int) -> int:
     """One a server, but few and wide: traffic grows with the slices, and a narrow one wastes its cache lines."""
     return min(servers, 8, whole_lines(dim) // _LINE)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psembed.learning.skipgram.lane import LOSS_SAMPLE, Lane, Pieces, summed_logits
+from psembed.learning.lanes import Pieces
+from psembed.learning.skipgram.lane import LOSS_SAMPLE, Lane, summed_logits
 from psembed.learning.skipgram.loss import LossWatch
 from psembed.psserver.arrays import pack
 from psembed.psserver.kernels.allreduce import NEGATIVE_LOSS, POSITIVE_LOSS

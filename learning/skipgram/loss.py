@@ -29,8 +29,8 @@ def mean_losses(curve: np.ndarray) -> list[float]:
 class LossWatch:
     """Follows one lane's loss."""
 
-    def __init__(self) -> None:
-        self.curve = empty_curve()
+    def __init__(self, tolerated: float = TOLERATED) -> None:
+        self.curve, self._tolerated = empty_curve(), tolerated
         self._recent: deque[float] = deque(maxlen=PATIENCE)
 
     def add(self, progress: float, total: float, weight: float) -> float:
@@ -43,5 +43,5 @@ class LossWatch:
 
     def check(self) -> None:
         mean = sum(self._recent) / max(1, len(self._recent))
-        if mean > TOLERATED:
+        if mean > self._tolerated:
             raise diverged(f"the loss stays at {mean:.2f}, above the {UNTRAINED:.2f} at which it starts")

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psembed.learning.skipgram.lane import Lane, Pieces
+from psembed.learning.lanes import Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.loss import LossWatch
 from psembed.psserver.arrays import pack
 from psembed.psserver.specs import NEGATIVES, STEPS_PER_LOGIT

@@ -29,9 +29,13 @@ class EdgeWalker(Walker):
     ) -> Walks:
         """A walk of edges has no start."""
         assert starts is None
+        return self._edges(graph, self.draw_sources(graph, first, count), first)
+
+    def draw_sources(self, graph: GraphClient, first: int, count: int) -> np.ndarray:
+        """Those of the walks first .. first + count."""
         each, random = self.length // 2, np.random.default_rng([self.seed, first])
         groups = random.permutation(np.repeat(range(len(self.shares)), random.multinomial(count * each, self.shares)))
-        return self._edges(graph, self._step(graph.beside(self.sources), groups, first * each, 0), first)
+        return self._step(graph.beside(self.sources), groups, first * each, 0)
 
     def around(self, graph: GraphClient, first: int, centres: np.ndarray) -> Walks:
         """Three edges from every two centres: as many tokens as their triples would have."""

@@ -244,22 +244,41 @@ def weighed_sigmoids(
 
 
 @intrinsic
-def squared_length(_: Any, a: Any, a_at: Any, width: Any) -> Any:
-    """The sum of squares of a row of whole cache lines."""
+def exponentials(_: Any, out: Any, factor: Any, a: Any, count: Any) -> Any:
+    """out[k] = exp(factor * a[k]), for exponents within +-87, up to `count` and a whole vector."""
+
+    def emit(*call: Any) -> None:
+        e = _Emitter(*call)
+        out, factor, a, count = e.arguments
+        slope = e.splat(e.builder.fmul(factor, _F32(math.log2(math.e))))
+        with e.vectors(count) as v:
+            e.store(e.exp2(e.builder.fmul(e.load(a, v), slope)), out, v)
+
+    return types.void(out, types.float32, a, types.int64), emit
+
+
+@intrinsic
+def dot(_: Any, a: Any, a_at: Any, b: Any, b_at: Any, width: Any) -> Any:
+    """The dot product of two rows of whole cache lines."""
 
     def emit(*call: Any) -> Any:
         e = _Emitter(*call, lanes=LINE)
-        a, a_at, width = e.arguments
+        a, a_at, b, b_at, width = e.arguments
         slot = cgutils.alloca_once_value(e.builder, e.zero)
         with e.vectors(width) as v:
-            x = e.load(e.move(a, a_at), v)
-            e.accumulate(slot, x, x)
+            e.accumulate(slot, e.load(e.move(a, a_at), v), e.load(e.move(b, b_at), v))
         total = e.builder.load(slot)
         for half in (8, 4, 2, 1):
             total = e.builder.fadd(*(e.shuffle(total, total, list(range(k, k + half))) for k in (0, half)))
         return e.builder.extract_element(total, _I32(0))
 
-    return types.float32(a, types.int64, types.int64), emit
+    at = types.int64
+    return types.float32(a, at, b, at, at), emit
+
+
+@inline
+def squared_length(a: Any, a_at: Any, width: Any) -> Any:
+    return dot(a, a_at, a, a_at, width)
 
 
 @intrinsic

@@ -55,7 +55,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return space[skip : skip + size].reshape(shape)
 
 
-def _scratch(*sizes: int) -> list[np.ndarray]:
+def scratch(*sizes: int) -> list[np.ndarray]:
     """Made outside the kernels, since numba takes longer to compile NumPy's functions than the loops."""
     ends = list(accumulate((whole_lines(size) + LINE for size in sizes), initial=0))
     space = aligned_zeros(ends[-1])
@@ -96,8 +96,8 @@ def dots(
     width, slots, longest = rows.shape[2], NEGATIVES + 2 * window, int(lengths.max()) + TILE
     span = whole_lines(2 * window + TILE)  # room for the contexts that a tile's products cover
     padded = whole_lines(longest + span) | LINE  # an odd number of lines, so that a column's share no set of the cache
-    u, v, v_t = _scratch(longest * width, padded * width, width * padded)
-    noise, noise_t, band, part = _scratch(NEGATIVES * width, width * NEGATIVES, TILE * span, longest * slots)
+    u, v, v_t = scratch(longest * width, padded * width, width * padded)
+    noise, noise_t, band, part = scratch(NEGATIVES * width, width * NEGATIVES, TILE * span, longest * slots)
     out, scales = np.empty(len(tokens) * slots, np.int8), np.empty(len(lengths), F)
     work = u, v, v_t, noise, noise_t, band, part, part.view(np.int32)
     _dots(rows, history, tokens, lengths, negatives.ravel(), window, span, padded, work, out, scales)
@@ -171,8 +171,8 @@ def adjust(
     width, longest, span = rows.shape[2], int(lengths.max()) + TILE, 2 * window + TILE
     # u, v and the errors g have `window` rows of zeros before the walk. A row of g: negatives, guard, band, guard.
     stride = NEGATIVES + 2 * window + 1 + 2 * GUARD
-    u, v, g = _scratch((longest + span) * width, (longest + span) * width, (longest + span) * stride)
-    noise, step_u, step_v = _scratch(NEGATIVES * width, TILE * width, TILE * width)
+    u, v, g = scratch((longest + span) * width, (longest + span) * width, (longest + span) * stride)
+    noise, step_u, step_v = scratch(NEGATIVES * width, TILE * width, TILE * width)
     own = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.uint8)
     work = u, v, g, noise, step_u, step_v, own, np.ones(NEGATIVES, F), *_context_weights(window)
     _adjust(rows, history, tokens, lengths, negatives.ravel(), window, logits, gain, rate, decay, work)

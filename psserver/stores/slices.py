@@ -2,15 +2,16 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from psembed.errors import require
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
-from psembed.psserver.kernels import line, product, skipgram
+from psembed.psserver.kernels import line, product, ranking, skipgram
 from psembed.psserver.specs import (
     EDGE_SLOTS,
     FIRST_HISTORY,
@@ -23,6 +24,7 @@ from psembed.psserver.specs import (
 )
 from psembed.psserver.stores.base import Store, parse_summary
 from psembed.psserver.stores.edge_batches import EdgeBatch, check_edges
+from psembed.psserver.stores.softmax_batches import SoftmaxBatch, check_errors, check_softmax
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import StoreSpec
 
@@ -32,6 +34,9 @@ class Batch(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     negatives: np.ndarray
+
+
+AnyBatch = Batch | EdgeBatch | SoftmaxBatch
 
 
 class SliceStore(Store):
@@ -76,9 +81,13 @@ class SliceStore(Store):
             with self._progress_lock:
                 self._sessions -= 1
 
-    def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[Batch | EdgeBatch, pb.TrainReply]:
+    def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[AnyBatch, pb.TrainReply]:
         """The checked batch, for the session to keep, and this slice's part of its dot products."""
         nodes = len(self._rows)
+        if request.HasField("softmax"):
+            kept = check_softmax(request, nodes)
+            cosines, squares = ranking.cosines(self._rows, self._history, *kept[1:])
+            return kept, pb.TrainReply(dots=cosines.tobytes(), squares=squares.tobytes())
         if request.targets:
             edges = check_edges(opening, request, nodes, *self._share)
             dots, scales = line.dots(self._rows, *edges[1:])
@@ -96,30 +105,36 @@ class SliceStore(Store):
         dots, scales = skipgram.dots(self._rows, self._history, *batch[1:], opening.window)
         return batch, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
 
-    def adjust(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, update: pb.Update) -> None:
+    def adjust(self, opening: pb.OpenSession, batch: AnyBatch, update: pb.Update) -> None:
         """Train on a kept batch, unless another attempt at the same task got there first.
 
         The lane's position moves last. A shipment reads it before it takes the changed rows, and so never claims a
         batch that it lacks.
         """
-        slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
-        logits = unpack(update.logits, np.uint8, "logits", batch.tokens.shape[-1] * slots)
-        progress, rate, decay = self._progress, np.float32(update.rate), np.float32(opening.decay)
+        progress, train = self._progress, self._training(opening, batch, update)
         with self._progress_lock:
             lane_lock = self._lane_locks[opening.lane]
         with lane_lock:
             with self._progress_lock:
                 if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
                     return
-            if isinstance(batch, EdgeBatch):
-                line.adjust(self._rows, self._history, *batch[1:], logits, self._gain, rate, decay)
-            else:
-                skipgram.adjust(self._rows, self._history, *batch[1:], opening.window, logits, self._gain, rate, decay)
+            train()
             with self.lock:
                 self.changed[batch.tokens] = self.changed[batch.negatives] = self._trained = True
             self._record(opening, batch, update.loss)
 
-    def _record(self, opening: pb.OpenSession, batch: Batch | EdgeBatch, loss: float) -> None:
+    def _training(self, opening: pb.OpenSession, batch: AnyBatch, update: pb.Update) -> Callable[[], None]:
+        """Check the update, and return the call of the batch's kernel."""
+        state, rate, decay = (self._rows, self._history), np.float32(update.rate), np.float32(opening.decay)
+        if isinstance(batch, SoftmaxBatch):
+            return partial(ranking.adjust, *state, *batch[1:], *check_errors(batch, update), self._gain, rate)
+        slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
+        logits = unpack(update.logits, np.uint8, "logits", batch.tokens.shape[-1] * slots)
+        if isinstance(batch, EdgeBatch):
+            return partial(line.adjust, *state, *batch[1:], logits, self._gain, rate, decay)
+        return partial(skipgram.adjust, *state, *batch[1:], opening.window, logits, self._gain, rate, decay)
+
+    def _record(self, opening: pb.OpenSession, batch: AnyBatch, loss: float) -> None:
         progress = self._progress
         with self._progress_lock:
             if opening.round == progress.round:

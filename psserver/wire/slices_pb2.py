@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from psembed.psserver.wire import tier_pb2 as psembed_dot_psserver_dot_wire_dot_tier__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"psembed/psserver/wire/slices.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"r\n\x0cTrainRequest\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x14.psembed.OpenSession\x12\x1f\n\x06update\x18\x02 \x01(\x0b\x32\x0f.psembed.Update\x12\x1d\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x0e.psembed.Batch\"|\n\x0bOpenSession\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05round\x18\x02 \x01(\x03\x12\x0c\n\x04lane\x18\x03 \x01(\x05\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x12\n\nrange_size\x18\x05 \x01(\x05\x12\r\n\x05\x64\x65\x63\x61y\x18\x06 \x01(\x02\"x\n\x05\x42\x61tch\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06ranges\x18\x04 \x01(\x0c\x12\x0f\n\x07targets\x18\x05 \x01(\x0c\x12\x1b\n\x13\x66irst_order_columns\x18\x06 \x01(\x05\"4\n\x06Update\x12\x0e\n\x06logits\x18\x01 \x01(\x0c\x12\x0c\n\x04rate\x18\x02 \x01(\x02\x12\x0c\n\x04loss\x18\x03 \x01(\x02\"<\n\nTrainReply\x12\x0c\n\x04\x64ots\x18\x01 \x01(\x0c\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x12\x10\n\x08position\x18\x03 \x01(\x03\";\n\x0bRowsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\"e\n\x04Rows\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07history\x18\x04 \x01(\x0c\x12\x0e\n\x06only_v\x18\x05 \x01(\x08\"\xbf\x01\n\rSliceProgress\x12\r\n\x05round\x18\x01 \x01(\x03\x12\x38\n\tpositions\x18\x02 \x03(\x0b\x32%.psembed.SliceProgress.PositionsEntry\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rpeak_sessions\x18\x04 \x01(\x05\x12\x0e\n\x06tokens\x18\x05 \x01(\x03\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"s\n\x07Product\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x12\n\nneighbours\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\t\n\x01u\x18\x05 \x01(\x02\x12\t\n\x01v\x18\x06 \x01(\x02\"\x16\n\x04Sums\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x32\xff\x01\n\x06Slices\x12\x37\n\x05Train\x12\x15.psembed.TrainRequest\x1a\x13.psembed.TrainReply(\x01\x30\x01\x12/\n\x08ReadRows\x12\x14.psembed.RowsRequest\x1a\r.psembed.Rows\x12*\n\tWriteRows\x12\r.psembed.Rows\x1a\x0e.psembed.Empty\x12\x32\n\x08Progress\x12\x0e.psembed.Route\x1a\x16.psembed.SliceProgress\x12+\n\x08Multiply\x12\x10.psembed.Product\x1a\r.psembed.Sumsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"psembed/psserver/wire/slices.proto\x12\x07psembed\x1a psembed/psserver/wire/tier.proto\"r\n\x0cTrainRequest\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x14.psembed.OpenSession\x12\x1f\n\x06update\x18\x02 \x01(\x0b\x32\x0f.psembed.Update\x12\x1d\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x0e.psembed.Batch\"|\n\x0bOpenSession\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05round\x18\x02 \x01(\x03\x12\x0c\n\x04lane\x18\x03 \x01(\x05\x12\x0e\n\x06window\x18\x04 \x01(\x05\x12\x12\n\nrange_size\x18\x05 \x01(\x05\x12\r\n\x05\x64\x65\x63\x61y\x18\x06 \x01(\x02\"\x9b\x01\n\x05\x42\x61tch\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x0f\n\x07lengths\x18\x03 \x01(\x0c\x12\x0e\n\x06ranges\x18\x04 \x01(\x0c\x12\x0f\n\x07targets\x18\x05 \x01(\x0c\x12\x1b\n\x13\x66irst_order_columns\x18\x06 \x01(\x05\x12!\n\x07softmax\x18\x07 \x01(\x0b\x32\x10.psembed.Softmax\"-\n\x07Softmax\x12\x0f\n\x07targets\x18\x01 \x01(\x05\x12\x11\n\tnegatives\x18\x02 \x01(\x05\"U\n\x06Update\x12\x0e\n\x06logits\x18\x01 \x01(\x0c\x12\x0c\n\x04rate\x18\x02 \x01(\x02\x12\x0c\n\x04loss\x18\x03 \x01(\x02\x12\x0e\n\x06\x65rrors\x18\x04 \x01(\x0c\x12\x0f\n\x07\x66\x61\x63tors\x18\x05 \x01(\x0c\"M\n\nTrainReply\x12\x0c\n\x04\x64ots\x18\x01 \x01(\x0c\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x12\x10\n\x08position\x18\x03 \x01(\x03\x12\x0f\n\x07squares\x18\x04 \x01(\x0c\";\n\x0bRowsRequest\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\"e\n\x04Rows\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\r\n\x05nodes\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x01(\x0c\x12\x0f\n\x07history\x18\x04 \x01(\x0c\x12\x0e\n\x06only_v\x18\x05 \x01(\x08\"\xbf\x01\n\rSliceProgress\x12\r\n\x05round\x18\x01 \x01(\x03\x12\x38\n\tpositions\x18\x02 \x03(\x0b\x32%.psembed.SliceProgress.PositionsEntry\x12\x0c\n\x04loss\x18\x03 \x01(\x01\x12\x15\n\rpeak_sessions\x18\x04 \x01(\x05\x12\x0e\n\x06tokens\x18\x05 \x01(\x03\x1a\x30\n\x0ePositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"s\n\x07Product\x12\x1d\n\x05route\x18\x01 \x01(\x0b\x32\x0e.psembed.Route\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\x12\x12\n\nneighbours\x18\x03 \x01(\x0c\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\x12\t\n\x01u\x18\x05 \x01(\x02\x12\t\n\x01v\x18\x06 \x01(\x02\"\x16\n\x04Sums\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x32\xff\x01\n\x06Slices\x12\x37\n\x05Train\x12\x15.psembed.TrainRequest\x1a\x13.psembed.TrainReply(\x01\x30\x01\x12/\n\x08ReadRows\x12\x14.psembed.RowsRequest\x1a\r.psembed.Rows\x12*\n\tWriteRows\x12\r.psembed.Rows\x1a\x0e.psembed.Empty\x12\x32\n\x08Progress\x12\x0e.psembed.Route\x1a\x16.psembed.SliceProgress\x12+\n\x08Multiply\x12\x10.psembed.Product\x1a\r.psembed.Sumsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,24 +38,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRAINREQUEST']._serialized_end=195
   _globals['_OPENSESSION']._serialized_start=197
   _globals['_OPENSESSION']._serialized_end=321
-  _globals['_BATCH']._serialized_start=323
-  _globals['_BATCH']._serialized_end=443
-  _globals['_UPDATE']._serialized_start=445
-  _globals['_UPDATE']._serialized_end=497
-  _globals['_TRAINREPLY']._serialized_start=499
-  _globals['_TRAINREPLY']._serialized_end=559
-  _globals['_ROWSREQUEST']._serialized_start=561
-  _globals['_ROWSREQUEST']._serialized_end=620
-  _globals['_ROWS']._serialized_start=622
-  _globals['_ROWS']._serialized_end=723
-  _globals['_SLICEPROGRESS']._serialized_start=726
-  _globals['_SLICEPROGRESS']._serialized_end=917
-  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_start=869
-  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_end=917
-  _globals['_PRODUCT']._serialized_start=919
-  _globals['_PRODUCT']._serialized_end=1034
-  _globals['_SUMS']._serialized_start=1036
-  _globals['_SUMS']._serialized_end=1058
-  _globals['_SLICES']._serialized_start=1061
-  _globals['_SLICES']._serialized_end=1316
+  _globals['_BATCH']._serialized_start=324
+  _globals['_BATCH']._serialized_end=479
+  _globals['_SOFTMAX']._serialized_start=481
+  _globals['_SOFTMAX']._serialized_end=526
+  _globals['_UPDATE']._serialized_start=528
+  _globals['_UPDATE']._serialized_end=613
+  _globals['_TRAINREPLY']._serialized_start=615
+  _globals['_TRAINREPLY']._serialized_end=692
+  _globals['_ROWSREQUEST']._serialized_start=694
+  _globals['_ROWSREQUEST']._serialized_end=753
+  _globals['_ROWS']._serialized_start=755
+  _globals['_ROWS']._serialized_end=856
+  _globals['_SLICEPROGRESS']._serialized_start=859
+  _globals['_SLICEPROGRESS']._serialized_end=1050
+  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_start=1002
+  _globals['_SLICEPROGRESS_POSITIONSENTRY']._serialized_end=1050
+  _globals['_PRODUCT']._serialized_start=1052
+  _globals['_PRODUCT']._serialized_end=1167
+  _globals['_SUMS']._serialized_start=1169
+  _globals['_SUMS']._serialized_end=1191
+  _globals['_SLICES']._serialized_start=1194
+  _globals['_SLICES']._serialized_end=1449
 # @@protoc_insertion_point(module_scope)

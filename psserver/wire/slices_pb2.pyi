@@ -33,40 +33,56 @@ class OpenSession(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., round: _Optional[int] = ..., lane: _Optional[int] = ..., window: _Optional[int] = ..., range_size: _Optional[int] = ..., decay: _Optional[float] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("position", "tokens", "lengths", "ranges", "targets", "first_order_columns")
+    __slots__ = ("position", "tokens", "lengths", "ranges", "targets", "first_order_columns", "softmax")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ORDER_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: bytes
     lengths: bytes
     ranges: bytes
     targets: bytes
     first_order_columns: int
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., first_order_columns: _Optional[int] = ...) -> None: ...
+    softmax: Softmax
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., first_order_columns: _Optional[int] = ..., softmax: _Optional[_Union[Softmax, _Mapping]] = ...) -> None: ...
+
+class Softmax(_message.Message):
+    __slots__ = ("targets", "negatives")
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVES_FIELD_NUMBER: _ClassVar[int]
+    targets: int
+    negatives: int
+    def __init__(self, targets: _Optional[int] = ..., negatives: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("logits", "rate", "loss")
+    __slots__ = ("logits", "rate", "loss", "errors", "factors")
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     RATE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
     logits: bytes
     rate: float
     loss: float
-    def __init__(self, logits: _Optional[bytes] = ..., rate: _Optional[float] = ..., loss: _Optional[float] = ...) -> None: ...
+    errors: bytes
+    factors: bytes
+    def __init__(self, logits: _Optional[bytes] = ..., rate: _Optional[float] = ..., loss: _Optional[float] = ..., errors: _Optional[bytes] = ..., factors: _Optional[bytes] = ...) -> None: ...
 
 class TrainReply(_message.Message):
-    __slots__ = ("dots", "scales", "position")
+    __slots__ = ("dots", "scales", "position", "squares")
     DOTS_FIELD_NUMBER: _ClassVar[int]
     SCALES_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    SQUARES_FIELD_NUMBER: _ClassVar[int]
     dots: bytes
     scales: bytes
     position: int
-    def __init__(self, dots: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., position: _Optional[int] = ...) -> None: ...
+    squares: bytes
+    def __init__(self, dots: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., position: _Optional[int] = ..., squares: _Optional[bytes] = ...) -> None: ...
 
 class RowsRequest(_message.Message):
     __slots__ = ("route", "nodes")

@@ -41,9 +41,10 @@ class Graph:
         self.links.unpersist()
 
 
-def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
+def build_graph(table: EdgeTable, directed: bool, repeats: str, power: float = 1) -> Graph:
+    """An edge's weight is that of its merged repeats, to a `power` of at most 1."""
     directed = directed and not table.symmetric
-    links = _links(table, directed, repeats).persist()
+    links = _links(table, directed, repeats, power).persist()
     edge = F.xxhash64(
         key_hash(F.col("other"), table.typed),
         *(F.coalesce(F.col(name), F.lit(0)).cast("float") for name in ("outward", "inward")),
@@ -102,14 +103,14 @@ def build_graph(table: EdgeTable, directed: bool, repeats: str) -> Graph:
     return Graph(nodes, links, directed, summary.weighted, edges, nodes.total("entries"), summary)
 
 
-def _links(table: EdgeTable, directed: bool, repeats: str) -> DataFrame:
+def _links(table: EdgeTable, directed: bool, repeats: str, power: float) -> DataFrame:
     src, dst = (node_key(end, f"{end}_type" if table.typed else None) for end in ("src", "dst"))
     ends = [F.least(src, dst).alias("key"), F.greatest(src, dst).alias("other"), (src <= dst).alias("forward")]
     forward, weight, loop = F.col("forward"), F.col("weight"), F.col("key") == F.col("other")
 
     def merged(wanted: Column) -> Column:
         total = MERGES[repeats](F.when(wanted & ~loop & (weight > 0), weight))
-        return F.when(total > sys.float_info.max, sys.float_info.max).otherwise(total)
+        return F.when(total > sys.float_info.max, sys.float_info.max).otherwise(total) ** power
 
     return (
         table.rows.select(*ends, "weight")

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pyspark import TaskContext
 
-from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
 from psembed.learning.skipgram.schedule import cut_into_pieces

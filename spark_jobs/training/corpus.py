@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from pyspark.sql import SparkSession
 
-from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.schedule import cut_into_pieces, piece_counts
 from psembed.learning.walks.walker import Walker
@@ -18,18 +19,22 @@ from psembed.spark_jobs.engine.tasks import TierLink, run_tasks
 SAMPLE_SHARE, SMALLEST_SAMPLE = 0.05, 4096
 
 
-class Corpus(Protocol):
+class LaneWork(Protocol):
+    """What the lanes of a round train on."""
+
     @property
     def elastic(self) -> bool:
         """Whether the number of lanes may change from round to round."""
 
-    def profile(self) -> Profile: ...
-
-    def positions(self, lane: Lane) -> int:
+    def positions(self, lane: Any) -> int:
         """The sum of the positions at which the lanes of this lane's round end."""
 
-    def train_round(self, lane: Lane) -> list[LaneResult]:
+    def train_round(self, lane: Any) -> list[LaneResult]:
         """Run every lane of this lane's round, as one Spark job."""
+
+
+class Corpus(LaneWork, Protocol):
+    def profile(self) -> Profile: ...
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from psembed.learning.lanes import BaseLane, P
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.loss import empty_curve, mean_losses
 from psembed.learning.skipgram.recipe import Recipe
@@ -16,7 +17,7 @@ from psembed.learning.skipgram.schedule import Schedule
 from psembed.psserver.client.slices import SlicesClient
 from psembed.spark_jobs.engine.tasks import TierLink
 from psembed.spark_jobs.training.checkpoints import Checkpoints
-from psembed.spark_jobs.training.corpus import Corpus
+from psembed.spark_jobs.training.corpus import Corpus, LaneWork
 from psembed.spark_jobs.vectors import export
 
 log = logging.getLogger(__name__)
@@ -26,46 +27,50 @@ SLOW_TOKENS_PER_SECOND = 250_000  # of one lane; shortens rounds where checkpoin
 
 
 @dataclass
-class Training:
+class Rounds:
+    """Trains any objective's lanes."""
+
     link: TierLink
     store: str
-    corpus: Corpus
+    corpus: LaneWork
     checkpoints: Checkpoints
     workers: Callable[[], int]  # asked before each round, since executors come and go
-    recipe: Recipe
-    warm_share: float | None = None  # of the profile's tokens that the corpus has, if the slices hold a warm start
-    make_lane: Callable[..., Lane] = Lane
-    expected_tokens: float = 0
-    _lane: Lane | None = None
+    expected_tokens: float = field(default=0, init=False)
+    _lane: BaseLane[Any] | None = field(default=None, init=False)
 
-    def run(self, window: int, rate: float, seed: int) -> dict[str, Any]:
-        """Train from the last checkpoint, or from the start, and return the figures for the report."""
-        profile = self.corpus.profile()
-        tokens = self.expected_tokens = profile.tokens * (self.warm_share or 1)
+    def train(
+        self,
+        tokens: float,
+        derive: Callable[[int], P],
+        make_lane: Callable[..., BaseLane[P]],
+        prepare: Callable[[SlicesClient, P], None] = lambda slices, schedule: None,
+    ) -> dict[str, Any]:
+        """Train from the last checkpoint, or from the rows as they are, and return the figures for the report.
+
+        `derive` gives the schedule for a number of workers, and `prepare` is called before each round.
+        """
+        self.expected_tokens = tokens
         saved = self.checkpoints.load()
         if saved:
             cursor = saved.cursor
             log.info("resuming from the checkpoint after round %d of %d", cursor["round"], cursor["rounds"])
         else:
             cursor = {"round": 0, "workers": self.workers(), "tokens": 0, "curve": empty_curve().tolist()}
-        schedule_for = partial(Schedule.derive, self.recipe, profile, window, rate, seed)
-        schedule = schedule_for(cursor["workers"])
+        schedule = derive(cursor["workers"])
         lanes = schedule.lanes(cursor["workers"])
         lane_tokens = min(LANE_TOKENS, self.checkpoints.every * SLOW_TOKENS_PER_SECOND)
         rounds = cursor.setdefault("rounds", math.ceil(tokens / lanes / max(lane_tokens, schedule.in_flight)))
-        resumed_at, peak, damped_for = cursor["round"], 0, 0
+        resumed_at, peak = cursor["round"], 0
         with self.link.connect() as tier:
             slices = SlicesClient(tier, self.store)
             if saved:
                 export.push_rows(saved.rows, self.link, self.store)
             for number in range(resumed_at, rounds):
                 workers = self.workers() if self.corpus.elastic else cursor["workers"]
-                schedule = schedule_for(workers)
+                schedule = derive(workers)
                 lanes = schedule.lanes(workers)
-                if schedule.in_flight > damped_for:
-                    _raise_histories(slices, *profile.damping(schedule.in_flight))
-                    damped_for = schedule.in_flight
-                self._lane = self.make_lane(self.store, schedule, number, rounds, 0, lanes)
+                prepare(slices, schedule)
+                self._lane = make_lane(self.store, schedule, number, rounds, 0, lanes)
                 results = self.corpus.train_round(self._lane)
                 seen = slices.progress()  # the slices count the tokens, since a retried task sees only the rest
                 peak = max(peak, seen.peak_sessions)
@@ -84,7 +89,6 @@ class Training:
             "tokens_in_flight": schedule.in_flight,
             "workers": lanes,
             "peak_sessions": peak,
-            **({"share_of_cold": round(cursor["tokens"] / profile.tokens, 4)} if self.warm_share else {}),
         }
 
     def progress(self, slices: SlicesClient) -> tuple[float, float] | None:
@@ -94,6 +98,29 @@ class Training:
             return None
         within = sum(seen.positions.values()) / max(1, self.corpus.positions(lane)) if seen.round == lane.round else 0
         return (lane.round + min(1, within)) / lane.rounds, seen.loss
+
+
+@dataclass
+class Training(Rounds):
+    """Skip-gram's rounds, whose schedule follows from a profile of the walks."""
+
+    corpus: Corpus
+    recipe: Recipe
+    warm_share: float | None = None  # of the profile's tokens that the corpus has, if the slices hold a warm start
+    make_lane: Callable[..., Lane] = Lane
+
+    def run(self, window: int, rate: float, seed: int) -> dict[str, Any]:
+        profile, damped_for = self.corpus.profile(), 0
+
+        def damp_hubs(slices: SlicesClient, schedule: Schedule) -> None:
+            nonlocal damped_for
+            if schedule.in_flight > damped_for:
+                _raise_histories(slices, *profile.damping(schedule.in_flight))
+                damped_for = schedule.in_flight
+
+        derive = partial(Schedule.derive, self.recipe, profile, window, rate, seed)
+        figures = self.train(profile.tokens * (self.warm_share or 1), derive, self.make_lane, damp_hubs)
+        return figures | ({"share_of_cold": round(figures["tokens"] / profile.tokens, 4)} if self.warm_share else {})
 
 
 def _raise_histories(slices: SlicesClient, nodes: np.ndarray, least: np.ndarray) -> None:

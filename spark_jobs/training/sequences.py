@@ -8,7 +8,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError
-from psembed.learning.skipgram.lane import Lane, LaneResult, Pieces
+from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
 from psembed.learning.skipgram.schedule import piece_length
 from psembed.runs.report import InputSummary, RowCounts

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from psembed.learning.skipgram.lane import Lane, Pieces
+from psembed.learning.lanes import Pieces
+from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
 from psembed.learning.skipgram.schedule import Schedule

@@ -1,0 +1,67 @@
+"""The constants that decide a ranking run's vectors, and one run's schedule. docs/ranking.md gives the reasons."""
+
+from dataclasses import dataclass
+
+from psembed.learning import propagation
+
+PASSES, POPULARITY = 12, 0.04  # the defaults of two settings
+
+
+@dataclass(frozen=True)
+class RankingRecipe:
+    # The edges' weights.
+    weight_power: float = 0.5  # of an edge's merged weight
+    recency: float = 2.0  # times that the result halves over the rows' mean age
+
+    # The start.
+    propagation_steps: int = 8
+    ridge: float = propagation.RIDGE
+    jitter: float = propagation.JITTER
+
+    # The objective.
+    temperature: float = 0.07
+    targets: int = 4  # drawn for each source, so that they share its products with the negatives
+    negatives: int = 256
+    piece: int = 256  # sources that share their negatives
+    rate: float = 0.02  # at the start, unless the user gives one
+    last_rate_share: float = 0.01
+    first_history: float = 1e-3
+    least_pieces: int = 200  # in a cold run, however small the graph
+    in_flight_share: float = 5e-3  # of a cold run's pieces
+    batch_pieces: int = 8  # at most
+
+    # The published vectors.
+    doubt: float = 3.5  # a source of d edges has a direction of length 1 / (1 + doubt / sqrt(d))
+
+    # A warm refresh.
+    warm_pull: float = 1.5  # of the neighbours' mean, added to each row
+    warm_share: float = 0.4  # of a cold run's samples; the share of nodes that are new adds to it
+
+    @property
+    def piece_tokens(self) -> int:
+        return self.piece * (1 + self.targets)
+
+
+@dataclass(frozen=True)
+class RankingSchedule:
+    """A token is a source or a target."""
+
+    recipe: RankingRecipe
+    rate: float
+    seed: int
+    in_flight: int
+
+    @classmethod
+    def derive(cls, recipe: RankingRecipe, cold_pieces: int, rate: float, seed: int, workers: int) -> "RankingSchedule":
+        pieces = max(1, min(int(cold_pieces * recipe.in_flight_share), workers * recipe.batch_pieces))
+        return cls(recipe, rate, seed, pieces * recipe.piece_tokens)
+
+    def lanes(self, workers: int) -> int:
+        """As many of the workers as the budget has a piece for."""
+        return min(workers, self.in_flight // self.recipe.piece_tokens)
+
+    def batch_tokens(self, lanes: int) -> int:
+        return min(self.in_flight // lanes, self.recipe.batch_pieces * self.recipe.piece_tokens)
+
+    def rate_at(self, progress: float) -> float:
+        return self.rate * max(self.recipe.last_rate_share, 1 - progress)
