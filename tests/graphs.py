@@ -18,6 +18,37 @@ def communities(nodes, groups=8, degree=12, outside=0.25, seed=0):
     return np.unique(np.sort(np.c_[src, dst][src != dst], axis=1), axis=0)
 
 
+def mixture(seed, nodes=500):
+    """Separate pairs, stars, chains, cliques, trees, bipartite blocks and hubs, in shares that the seed decides.
+
+    Returns distinct undirected edges, and each node's component.
+    """
+    random = np.random.default_rng(seed)
+    shapes = [  # the most nodes of each, and its edges
+        (2, lambda n: [(0, 1)]),
+        (60, lambda n: [(0, k) for k in range(1, n)]),
+        (30, lambda n: [(k - 1, k) for k in range(1, n)]),
+        (12, lambda n: [(j, k) for k in range(n) for j in range(k)]),
+        (40, lambda n: [(random.integers(k), k) for k in range(1, n)]),
+        (24, lambda n: [(j, k) for j in range(1 + n // 4) for k in range(1 + n // 4, n)]),
+        (200, lambda n: [(j, k) for k in range(1, n) for j in (0, random.integers(k))]),
+    ]
+    edges, sizes = [], []
+    for (most, shape), share in zip(shapes, random.dirichlet([2, 1, 1, 1, 1, 1, 1]), strict=True):
+        end = sum(sizes) + share * nodes
+        while sum(sizes) < end:
+            size = random.integers(min(3, most), most + 1)
+            edges.append(np.array(shape(size)) + sum(sizes))
+            sizes.append(size)
+    return np.unique(np.concatenate(edges), axis=0), np.repeat(np.arange(len(sizes)), sizes)
+
+
+def nearest(vectors):
+    """For each vector, the other one with the highest cosine."""
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return (unit @ unit.T - 3 * np.eye(len(unit))).argmax(axis=1)
+
+
 def agreement(nodes, vectors, groups=8, among=...):
     """The share of nodes that are nearest to the centre of their own group."""
     unit = vectors - vectors.mean(axis=0)

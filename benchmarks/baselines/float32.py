@@ -51,8 +51,16 @@ def adjust(
         steps, other_steps = errors @ others, errors.T @ own
         for i in range(n):
             shrink, k = F(decay) * weights[i], NEGATIVES + i
-            _adagrad(rows, history, walks[walk, i], 0, steps[i], shrink, own[i], gain, rate)
-            _adagrad(rows, history, walks[walk, i], 1, other_steps[k], shrink, others[k], gain, rate)
+            later = i + 1
+            while later < n and walks[walk, later] != walks[walk, i]:
+                later += 1
+            if later < n:  # a node takes one step, at its last place in the walk
+                steps[later] += steps[i]
+                other_steps[NEGATIVES + later] += other_steps[k]
+                weights[later] += weights[i]
+            else:
+                _adagrad(rows, history, walks[walk, i], 0, steps[i], shrink, own[i], gain, rate)
+                _adagrad(rows, history, walks[walk, i], 1, other_steps[k], shrink, others[k], gain, rate)
         for k in range(NEGATIVES):
             _adagrad(rows, history, negatives[walk, k], 1, other_steps[k], F(0), others[k], gain, rate)
 

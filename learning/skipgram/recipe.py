@@ -30,6 +30,7 @@ class Recipe:
     # Compiled into the servers' kernels, and only recorded here.
     negatives: int = field(default=NEGATIVES, init=False)
     steps_per_logit: int = field(default=STEPS_PER_LOGIT, init=False)
+    steps_per_walk: int = field(default=1, init=False)  # of a node, however often it occurs there
     first_history: float = field(default=FIRST_HISTORY, init=False)
 
 

@@ -36,6 +36,7 @@ wide: Any = np.int64
 U, V = 0, 1
 GUARD = TILE - 1  # zeros on each side of a token's band, so that a tile's rows can share one range of contexts
 UNIT = F(1 / STEPS_PER_LOGIT)
+HASH_BITS = 12  # of the table that finds a walk's repeated nodes, which the longest walk fills to a quarter
 
 
 @kernel
@@ -161,11 +162,13 @@ def adjust(
     rate: np.float32,
     decay: np.float32,
 ) -> None:
-    """One row-wise Adagrad step for each token's U and V rows and each negative's V row, a walk at a time.
+    """For each walk, one row-wise Adagrad step for each of its nodes' U and V rows and each negative's V row.
 
     A context at distance d has the error (1 - sigmoid) / d. With w the sum of 1 / d over a token's contexts, each
     negative has the error -sigmoid * w / NEGATIVES. A row's gradient g is the sum of error * the other row, less
     decay * w * itself for a token; then history += gain * sum(g ** 2), and row += rate * g / sqrt(history).
+    A node that occurs several times in the walk takes one step, by the sum of its tokens' gradients. They all come
+    from the same old values, so a step for each would overshoot. No step is longer than rate / sqrt(gain).
     `logits` holds the summed dot products as int8, viewed as uint8.
     """
     width, longest, span = rows.shape[2], int(lengths.max()) + TILE, 2 * window + TILE
@@ -175,7 +178,33 @@ def adjust(
     noise, step_u, step_v = scratch(NEGATIVES * width, TILE * width, TILE * width)
     own = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.uint8)
     work = u, v, g, noise, step_u, step_v, own, np.ones(NEGATIVES, F), *_context_weights(window)
-    _adjust(rows, history, tokens, lengths, negatives.ravel(), window, logits, gain, rate, decay, work)
+    repeats = *_find_repeats(tokens, lengths), aligned_zeros(longest * 2 * width)
+    _adjust(rows, history, tokens, lengths, negatives.ravel(), window, logits, gain, rate, decay, work, repeats)
+
+
+def _find_repeats(tokens: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each token, its node's previous place in the walk or -1, and whether this is the node's last place."""
+    previous, last = np.full(len(tokens), -1, np.int32), np.ones(len(tokens), np.bool_)
+    _link_repeats(tokens, lengths, np.full(1 << HASH_BITS, -1, np.int32), previous, last)
+    return previous, last
+
+
+@kernel
+def _link_repeats(tokens: Any, lengths: Any, table: Any, previous: Any, last: Any) -> None:
+    """`table` holds places in the batch, by linear probing. Those before the current walk count as empty."""
+    start = 0
+    for length in lengths:
+        for place in range(start, start + wide(length)):
+            node = tokens[at(place)]
+            slot = (wide(node) * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - HASH_BITS)
+            seen = table[at(slot)]
+            while seen >= start and tokens[at(seen)] != node:
+                slot = (slot + 1) & ((1 << HASH_BITS) - 1)
+                seen = table[at(slot)]
+            if seen >= start:
+                previous[at(place)], last[at(seen)] = seen - start, False
+            table[at(slot)] = place
+        start += wide(length)
 
 
 @cache
@@ -189,9 +218,10 @@ def _context_weights(window: int) -> list[np.ndarray]:
 @kernel
 def _adjust(
     rows: Any, history: Any, tokens: Any, lengths: Any, negatives: Any,
-    window: int, logits: Any, gain: Any, rate: Any, decay: Any, work: Any,
+    window: int, logits: Any, gain: Any, rate: Any, decay: Any, work: Any, repeats: Any,
 ) -> None:  # fmt: skip
     u, v, g, noise, step_u, step_v, steps, even, left, right, reach = work
+    previous, last, sums = repeats  # `sums` has the U and V gradients so far, at each place that is not the last
     width, slots, span = rows.shape[2], NEGATIVES + 2 * window, 2 * window + TILE
     band, stride, start = NEGATIVES + GUARD, NEGATIVES + 2 * window + 1 + 2 * GUARD, 0
     for walk in range(len(lengths)):
@@ -220,8 +250,17 @@ def _adjust(
                 add_row(step_u, r * width, shrink, u, (i + r + window) * width, width)
                 add_row(step_v, r * width, shrink, v, (i + r + window) * width, width)
             for r in range(min(TILE, n - i)):
-                _adagrad(rows, history, tokens[at(start + i + r)], U, step_u, r, rate, gain)
-                _adagrad(rows, history, tokens[at(start + i + r)], V, step_v, r, rate, gain)
+                place = at(start + i + r)
+                earlier = wide(previous[place])
+                if earlier >= 0:
+                    add_row(step_u, r * width, F(1), sums, (earlier * 2 + U) * width, width)
+                    add_row(step_v, r * width, F(1), sums, (earlier * 2 + V) * width, width)
+                if last[place]:
+                    _adagrad(rows, history, tokens[place], U, step_u, r, rate, gain)
+                    _adagrad(rows, history, tokens[place], V, step_v, r, rate, gain)
+                else:
+                    copy_lines(sums, ((i + r) * 2 + U) * width, step_u, r * width, width)
+                    copy_lines(sums, ((i + r) * 2 + V) * width, step_v, r * width, width)
         for k in range(0, NEGATIVES, TILE):
             product(step_v, 0, width, g, window * stride + k, 1, stride, u, window * width, width, n, width)
             for r in range(TILE):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from psembed.psserver.kernels import allreduce, hashing, skipgram
-from psembed.psserver.specs import NEGATIVES, STEPS_PER_LOGIT, slice_columns, whole_lines
+from psembed.psserver.specs import MAX_PIECE, NEGATIVES, STEPS_PER_LOGIT, slice_columns, whole_lines
 
 MAP_NORESERVE = 0x4000
 
@@ -89,14 +89,26 @@ def test_adjust_is_row_wise_adagrad_on_the_weighted_loss(seed):
         logits, weights, noise_logits, noise_weights = case.weighed(len(walk), block)
         pull, push = weights * (1 - sigmoid(logits)), -noise_weights * sigmoid(noise_logits)
         shrink = decay * weights.sum(axis=1, keepdims=True)
-        for node, du, dv in zip(walk, pull @ v + push @ noise - shrink * u, pull.T @ u - shrink * v, strict=True):
-            step(node, 0, du)
-            step(node, 1, dv)
+        du, dv = pull @ v + push @ noise - shrink * u, pull.T @ u - shrink * v
+        for node in np.unique(walk):
+            step(node, 0, du[walk == node].sum(axis=0))
+            step(node, 1, dv[walk == node].sum(axis=0))
         for node, dv in zip(negatives, push.T @ u, strict=True):
             step(node, 1, dv)
     skipgram.adjust(*case.batch, case.logits.view(np.uint8), *np.float32([gain, rate, decay]))
     np.testing.assert_allclose(case.rows, rows, atol=2e-4)
     np.testing.assert_allclose(case.history, history, rtol=2e-4)
+
+
+@pytest.mark.parametrize("nodes", [2, 300, 2**31 - 1])
+def test_repeats_are_found_within_each_walk_up_to_the_longest(nodes):
+    random, lengths = np.random.default_rng(nodes), frozen(np.uint16([MAX_PIECE, 1, MAX_PIECE, 80]))
+    tokens = frozen(random.choice(random.integers(nodes, size=2000, dtype=np.int32), lengths.sum()))
+    walks = [walk.tolist() for walk in np.split(tokens, np.cumsum(lengths, dtype=int)[:-1])]
+    previous, last = skipgram._find_repeats(tokens, lengths)
+    places = [(walk, i, node) for walk in walks for i, node in enumerate(walk)]
+    assert last.tolist() == [node not in walk[i + 1 :] for walk, i, node in places]
+    assert previous.tolist() == [i - 1 - [*walk[:i][::-1], node].index(node) for walk, i, node in places]
 
 
 @pytest.mark.parametrize("seed", range(10))
