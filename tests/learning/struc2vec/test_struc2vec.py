@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import wasserstein_distance
 
-from psembed.learning.struc2vec import layers
-from psembed.learning.walks.layered import STAY, LayeredWalker
+from psembed.learning.struc2vec import RECIPE, layers
+from psembed.learning.walks.layered import LayeredWalker
 from psembed.psserver.client.graph import GraphClient
 from tests.graphs import agreement, both_ways, communities
 from tests.learning.plain import multilayer, train
@@ -36,11 +36,11 @@ def test_distances_and_steps_are_as_defined(job, monkeypatch):
     for lists in GraphClient(job.tier, store).lists(np.arange(120)):
         chances[np.repeat(lists.positions, lists.counts), lists.neighbours] = lists.shares
     candidate = np.isin(np.arange(40)[:, None] - np.arange(40), layers.Layers(40, 3).offsets)
-    weights = np.exp(-layers.SHARPNESS * gaps[:, :, :2].sum(axis=2)) * candidate
+    weights = np.exp(-RECIPE.sharpness * gaps[:, :, :2].sum(axis=2)) * candidate
     up, middle = np.log(np.e + (weights > weights[candidate].mean()).sum(axis=1)), chances[40:80]
-    np.testing.assert_allclose(middle[:, 40:80], STAY * weights / weights.sum(axis=1, keepdims=True), atol=1e-5)
-    np.testing.assert_allclose(middle[:, 80:], np.diag((1 - STAY) * up / (up + 1)), atol=1e-5)
-    np.testing.assert_allclose(middle[:, :40], np.diag((1 - STAY) / (up + 1)), atol=1e-5)
+    np.testing.assert_allclose(middle[:, 40:80], RECIPE.stay * weights / weights.sum(axis=1, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(middle[:, 80:], np.diag((1 - RECIPE.stay) * up / (up + 1)), atol=1e-5)
+    np.testing.assert_allclose(middle[:, :40], np.diag((1 - RECIPE.stay) / (up + 1)), atol=1e-5)
 
 
 def test_it_finds_roles_across_separate_parts_even_where_degrees_are_equal(job):
