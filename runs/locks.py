@@ -101,8 +101,9 @@ def _whole(run: Run) -> bool:
 def _attempt(run: Run) -> Attempt:
     file = run.checkpoints / _ATTEMPT
     try:
-        return Attempt.load(file, f"; delete it, and run {run.id} starts afresh if it is retried")
+        advice = f"; delete it, and run {run.id} starts afresh if it is retried"
+        return Attempt.load(file, advice) if file.exists() else Attempt()
     except InputError:
-        if file.exists():
+        if file.exists():  # else its run ended meanwhile
             raise
         return Attempt()
