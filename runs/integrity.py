@@ -57,9 +57,9 @@ def replace_files(run: Run, manifest: Manifest, drafts: Place, names: Mapping[st
     Meanwhile the manifest accepts both versions of each, so the run is whole wherever this is interrupted.
     """
     if manifest.files is not None:
-        old = describe(run.folder, _contents(run.folder).keys() & names.values())
+        manifest.files |= describe(run.folder, [name for name, file in manifest.files.items() if file.replaces])
         for draft, file in describe(drafts, names).items():
-            manifest.files[names[draft]] = file.model_copy(update={"replaces": old.get(names[draft])})
+            manifest.files[names[draft]] = file.model_copy(update={"replaces": manifest.files.get(names[draft])})
     manifest.save(run.manifest_file)
     for draft, name in names.items():
         (drafts / draft).move_over(run.folder / name)
@@ -79,7 +79,11 @@ def compare(folder: Place, listed: dict[str, StoredFile], read: bool = True) -> 
             problems[name] = "is missing"
         elif sizes[name] not in (version.bytes for version in file.versions):
             problems[name] = f"has {sizes[name]:,} of its {file.bytes:,} bytes"
-    for name, checksum in folder.checksums(sorted(listed.keys() - problems) if read else []).items():
+    try:
+        checksums = folder.checksums(sorted(listed.keys() - problems) if read else [])
+    except InputError as error:
+        return [str(error)]
+    for name, checksum in checksums.items():
         if checksum not in (version.crc32 for version in listed[name].versions):
             problems[name] = "has the wrong checksum"
     return [f"{name} {problem}" for name, problem in sorted(problems.items())]

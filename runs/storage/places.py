@@ -41,7 +41,7 @@ class Place(ABC):
 
     @abstractmethod
     def checksums(self, paths: list[str]) -> dict[str, int]:
-        """The CRC-32 of these files below a folder."""
+        """The CRC-32 of these files below a folder. Raises InputError if the storage finds one corrupt."""
 
     @abstractmethod
     def row_counts(self, paths: list[str]) -> dict[str, int]:

@@ -56,12 +56,7 @@ class HadoopPlace(Place):
         return self._by_file("binaryFile", paths, F.first(F.crc32("content")))
 
     def row_counts(self, paths: list[str]) -> dict[str, int]:
-        try:
-            return self._by_file("parquet", paths, F.count("*"))
-        except (Py4JJavaError, PySparkException) as error:
-            if not re.search("not a Parquet file|CANNOT_READ_FILE_FOOTER", str(error)):
-                raise
-            raise InputError(f"{self} has a file that is not whole Parquet") from None
+        return self._by_file("parquet", paths, F.count("*"))
 
     def _by_file(self, form: str, paths: list[str], value: Column) -> dict[str, int]:
         if not paths:
@@ -69,7 +64,12 @@ class HadoopPlace(Place):
         reader = self._spark.read.format(form)
         reader = reader.schema("unused int") if form == "parquet" else reader  # the tables' columns differ
         files = reader.load([literal_path(self / path) for path in paths]).groupBy("_metadata.file_path").agg(value)
-        return dict.fromkeys(paths, 0) | {self._below(unquote(uri)): found for uri, found in files.collect()}
+        try:
+            return dict.fromkeys(paths, 0) | {self._below(unquote(uri)): found for uri, found in files.collect()}
+        except (Py4JJavaError, PySparkException) as error:
+            if corrupt := re.search(r"Checksum error: \S+|\S+ is not a Parquet file", str(error)):
+                raise InputError(corrupt[0]) from None
+            raise
 
     def _below(self, uri: str) -> str:
         """A file's path from this folder. Hadoop spells a URI's scheme and authority in several ways."""

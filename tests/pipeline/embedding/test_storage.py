@@ -1,5 +1,6 @@
 """Inputs, runs and checkpoints behind a scheme that only Hadoop knows."""
 
+import re
 import uuid
 
 import pytest
@@ -43,7 +44,7 @@ def test_a_run_is_read_checkpointed_resumed_and_published_through_hadoop(
     assert "has lost files" in psembed(*command, code=2).stderr
     whole = (tmp_path / "aside").read_bytes()
     part.write_bytes(whole[:100] + bytes(64) + whole[164:])
-    assert "has the wrong checksum" in psembed(*command, code=2).stderr
+    assert re.search(rf"is damaged: .*{part.name}", psembed(*command, code=2).stderr)
     part.write_bytes(whole)
     psembed(*command)
     assert report(tmp_path / "out")["training"]["resumed_at_round"] > 0
