@@ -15,6 +15,7 @@ from psembed.spark_jobs.engine.tasks import Batches
 MAX_POPULAR = 100_000  # the length of the list from which the most popular are taken
 RECENT_SHARE = 0.1  # recent popularity counts this share of the edges, the latest
 ITEM_NEIGHBOURS = 100
+ASYMMETRY = 0.75  # the plain cosine is 0.5, and found a fifth less on validation edges of Gowalla and MovieTweetings
 MAX_DEGREE = 1000  # paths follow a random sample of about so many of a hub's edges
 TASK_ENTRIES = 20_000_000  # of the second matrix of a product, that one task holds
 
@@ -52,15 +53,15 @@ class Baselines:
         return self._ranked(_matrix(onward, "key", "other", 1 / F.log(F.greatest("key_degree", F.lit(2)))))
 
     def item_knn(self) -> DataFrame:
-        """An item scores the sum of its cosines to those of the source's items that have it among their nearest.
+        """An item scores the sum of its similarities to those of the source's items that have it among their nearest.
 
-        The cosine of two items is the number of users that they share, over the root of the product of their degrees.
+        That of j to i is an asymmetric cosine: shared users / (degree(i) ** ASYMMETRY * degree(j) ** (1 - ASYMMETRY)).
         """
-        edges, scale = self.cache(_with_degree(_with_degree(self.edges, "key"), "other")), 1 / F.sqrt("other_degree")
+        edges, degree = self.cache(_with_degree(_with_degree(self.edges, "key"), "other")), F.col("other_degree")
         needed = edges.join(self.seen.select("other"), "other", "left_semi").where(_sampled("other"))
-        for_unsampled = F.greatest(F.lit(1), F.col("other_degree") / MAX_DEGREE)
-        users = _matrix(needed, "other", "key", scale * for_unsampled)
-        items = _matrix(edges.where(_sampled("key")), "key", "other", scale)
+        for_unsampled = F.greatest(F.lit(1), degree / MAX_DEGREE)
+        users = _matrix(needed, "other", "key", for_unsampled / degree**ASYMMETRY)
+        items = _matrix(edges.where(_sampled("key")), "key", "other", degree ** (ASYMMETRY - 1))
         return self._ranked(self._product(users, items, ITEM_NEIGHBOURS))
 
     def _ranked(self, onward: DataFrame) -> DataFrame:

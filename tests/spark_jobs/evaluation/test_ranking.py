@@ -51,16 +51,16 @@ def test_users_and_items_with_times(spark, monkeypatch):
     with RankingTest(trained, frame(spark, test, types).union(strangers), False, TOP, seed=0) as scored:
         first = scored.sources.selectExpr("id src", "type src_type", "2 rank", "3 dst", "'item' dst_type")
         found = scored.score({"item 3": first})
-    wanted, ties, unit = test & ~training, hashes(spark, "item"), training / np.sqrt(training.sum(axis=0))
+    wanted, ties, degrees = test & ~training, hashes(spark, "item"), training.sum(axis=0)
     assert (found.src_type, found.dst_type, found.sampled) == (*types, wanted.any(axis=1).sum())
     counts = wanted.sum(axis=1)
     assert found.scores.pop("item 3").recall == pytest.approx(
         (wanted[:, 3] / counts.clip(1))[counts > 0].mean(), abs=1e-4
     )
     oracles = {
-        "popularity": training.sum(axis=0),
-        "recent_popularity": SIZE * late.sum(axis=0) + training.sum(axis=0),
-        "item_knn": training @ (unit.T @ unit),
+        "popularity": degrees,
+        "recent_popularity": SIZE * late.sum(axis=0) + degrees,
+        "item_knn": training @ ((training / degrees**0.75).T @ (training / degrees**0.25)),
     }
     scores = {name: expected(score, training, wanted, ties) for name, score in oracles.items()}
     assert found.model_dump()["scores"] == scores
