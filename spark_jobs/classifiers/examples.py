@@ -97,7 +97,7 @@ def two_valued_columns(table: Table, names: list[str]) -> list[str]:
     texts = (F.lower(_text(_column(table, name))) for name in names)
     counts = (F.approx_count_distinct(F.when(~text.isin(MISSING), text)) for text in texts)
     with explained(table.name):
-        found = (table.frame.where("verdict is null") if table.text else table.frame).agg(*counts).collect()[0]
+        found = table.frame.where("verdict is null").agg(*counts).collect()[0]
     return [name for name, count in zip(names, found, strict=True) if count == 2]
 
 

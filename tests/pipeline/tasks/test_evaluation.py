@@ -49,7 +49,7 @@ def test_a_graph_is_split_embedded_and_scored(psembed, offline, tmp_path):
     recall = {name: scores["recall"] for name, scores in ranking["scores"].items()}
     assert min(recall["vectors"], recall["adamic_adar"]) > 3 * recall["popularity"]
     offline("recommend", out, "--top", 20, "--to", tmp_path / "top")
-    picks = pd.read_parquet(tmp_path / "top").groupby("src").dst.agg(set)
+    picks = pd.read_parquet(tmp_path / "top").astype(int).groupby("src").dst.agg(set)
     wanted = [[other for pair in test if node in pair for other in pair - {node}] for node in picks.index]
     recalls = [len(own.intersection(others)) / len(others) for own, others in zip(picks, wanted, strict=True) if others]
     assert recall["vectors"] == pytest.approx(np.mean(recalls), abs=1e-4)
