@@ -7,7 +7,7 @@ tries=${PSEMBED_TRIES:-3} pause=${PSEMBED_PAUSE:-300}
 for ((try = 1; ; try++)); do
   "$@"
   code=$?
-  # 1: unforeseen, such as a storage error. 4: a server is away, or another process is at work. 137: killed.
+  # 1: unforeseen. 4: a server or the storage is away, or another process is at work. 137: killed.
   [[ $code =~ ^(1|4|137)$ && $try -lt $tries ]] || exit "$code"
   echo "try $try of $tries ended with code $code; the next is in $pause s" >&2
   sleep "$pause"

@@ -6,7 +6,7 @@ The names in `__all__` are the public API; docs/reference.md lists them. Everyth
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from psembed.errors import BusyError, DivergedError, GateError, InputError, PsembedError, TierError
+from psembed.errors import BusyError, DivergedError, GateError, InputError, PsembedError, StorageError, TierError
 
 if TYPE_CHECKING:
     from psembed.pipeline.api import embed, refresh
@@ -18,6 +18,7 @@ __all__ = [
     "GateError",
     "InputError",
     "PsembedError",
+    "StorageError",
     "Tables",
     "TierError",
     "embed",

@@ -1,5 +1,7 @@
 """The errors that psembed raises on purpose. Each message says what was wrong, where, and what to do."""
 
+import errno
+
 
 class PsembedError(Exception):
     """A failure with a known cause, which the command reports as one message and `exit_code`."""
@@ -31,6 +33,12 @@ class BusyError(PsembedError):
     exit_code = 4
 
 
+class StorageError(PsembedError):
+    """The storage was out of reach, failed or is full; trying again may succeed."""
+
+    exit_code = 4
+
+
 class GateError(PsembedError):
     """A run failed a check before publishing, and the live run is as it was."""
 
@@ -43,6 +51,19 @@ class PartitionLostError(TierError):
 
 class TryAgainError(TierError):
     """The partition moved, or its server is busy or silent: fetch the map and repeat the call."""
+
+
+class NotFoundError(InputError, FileNotFoundError):
+    """A file on remote storage is absent. Callers catch it as they catch a local file's absence."""
+
+
+def local_error(error: OSError, what: str) -> PsembedError:
+    """Our error for a failed call to a local or mounted file system."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageError(f"{what}: {error.strerror}; free some space, and try again")
+    if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOLCK):
+        return StorageError(f"{what}: {error.strerror}; try again later")
+    return InputError(f"{what}: {error.strerror}")
 
 
 def require(condition: object, message: str) -> None:

@@ -25,9 +25,9 @@ START_SECONDS = 120.0
 MAX_RESTARTS = 8
 
 
-def local_capacity(servers: int) -> int:
-    """The memory for each server of a tier that this machine starts now."""
-    return free_memory() // max(1, servers)
+def local_capacity(servers: int, reserved: int = 0) -> int:
+    """The memory for each server of a tier that this machine starts now, beside a JVM whose heap is `reserved`."""
+    return free_memory(reserved) // max(1, servers)
 
 
 def spawn(
@@ -73,17 +73,23 @@ class LocalTier:
         restart: bool = True,
         dead_after: float = DEAD_AFTER_SECONDS,
         threads: int = SERVER_THREADS,
+        reserved: int = 0,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="psembed-tier-", ignore_cleanup_errors=True)
         self.access, self._endpoint = access, endpoint or Endpoint()
-        self._dead_after, self._threads, self._capacity = dead_after, threads, local_capacity(servers)
+        self._dead_after, self._threads, self._capacity = dead_after, threads, local_capacity(servers, reserved)
         self._closing, self._lock = threading.Event(), threading.Lock()
         self.address = ":0"
         self.servers: list[subprocess.Popen] = []
+        self.coordinator: subprocess.Popen | None = None
         self._joined: list[subprocess.Popen] = []
-        self.start_coordinator()
-        for _ in range(servers):
-            self.add_server()
+        try:
+            self.start_coordinator()
+            for _ in range(servers):
+                self.add_server()
+        except BaseException:
+            self.close()
+            raise
         if restart:
             threading.Thread(target=self._supervise, daemon=True).start()
 
@@ -123,7 +129,7 @@ class LocalTier:
     def close(self) -> None:
         with self._lock:
             self._closing.set()
-            for process in (*self.servers, self.coordinator):
+            for process in filter(None, [*self.servers, self.coordinator]):
                 process.kill()
                 process.wait()
                 assert process.stdin
@@ -147,7 +153,7 @@ class LocalTier:
             with self._lock:
                 if self._closing.is_set():
                     return
-                if self.coordinator.poll() is not None:
+                if self.coordinator and self.coordinator.poll() is not None:
                     log.warning("the coordinator ended; restarting it")
                     restarts += 1
                     self.start_coordinator()

@@ -14,10 +14,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def free_memory() -> int:
-    """The bytes that are free, up to the limit of the container if there is one."""
+def total_memory() -> int:
+    """The machine's bytes, or the container's limit if that is lower."""
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def free_memory(reserved: int = 0) -> int:
+    """The bytes that are free, as far as they leave `reserved` of the total to another process."""
+    return max(0, min(psutil.virtual_memory().available, total_memory() - reserved))
 
 
 def peak_memory() -> int:

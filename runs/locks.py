@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
-from psembed.errors import InputError, require
+from psembed.errors import GateError, InputError, StorageError, require
 from psembed.runs.layout import MANIFEST, REJECTED, Run
 from psembed.runs.manifest import Record
 from psembed.runs.storage.leases import Lease, lease
@@ -80,17 +80,30 @@ def claimed(run: Run) -> Iterator[Lease]:
         mark(run)
         try:
             yield claim
-        finally:
+        except BaseException as error:
+            with suppress(Exception):  # the first failure is the one to report, and the mark makes up for this one
+                if claim.held():
+                    _tidy_failed(run, error)
+            raise
+        try:
             if claim.held():
-                _tidy(run)
+                unmark(run)
+        except StorageError as error:
+            log.warning("run %s is published, but %s", run.id, error)
 
 
-def _tidy(run: Run) -> None:
+def _tidy_failed(run: Run, error: BaseException) -> None:
+    """Spark's tasks may go on writing after their job has failed. Where they might, the folders stay marked as ours."""
+    if run.has(MANIFEST) or isinstance(error, GateError):
+        unmark(run)
+        return
+    if (run.checkpoints / "checkpoint.json").exists():
+        error.add_note(f"--run-id {run.id} resumes from the checkpoint in {run.checkpoints}")
+    written = bool(set(run.checkpoints.names()) - {_MARK, _ATTEMPT})
     if not _whole(run):
+        written |= run.folder.exists()
         clear(run)
-    if (run.checkpoints / "checkpoint.json").exists() and not (run.folder / MANIFEST).exists():
-        log.warning("--run-id %s resumes from the checkpoint in %s", run.id, run.checkpoints)
-    else:
+    if not written and isinstance(error, Exception):  # after an interrupt, a write may be yet to start
         unmark(run)
 
 

@@ -1,5 +1,4 @@
 import logging
-import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from psembed.pipeline.cli import main
 from psembed.psserver.client.job import Job
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import LocalTier
+from tests.remote import Remote
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -58,7 +58,6 @@ def job(tier):
 @pytest.fixture
 def offline():
     """The command, in this process. Returns its result, after checking its exit code."""
-    handler = signal.getsignal(signal.SIGTERM)
 
     def invoke(*arguments, code=0):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
@@ -66,7 +65,6 @@ def offline():
         return result
 
     yield invoke
-    signal.signal(signal.SIGTERM, handler)
     logger = logging.getLogger("psembed")
     logger.handlers, logger.propagate = [], True
 
@@ -75,3 +73,11 @@ def offline():
 def psembed(offline, spark, standing):
     """The command on the Spark session and the tier that the tests share."""
     return lambda *arguments, code=0: offline(*arguments, "--ps", standing.address, code=code)
+
+
+@pytest.fixture
+def remote(spark, tmp_path):
+    """`tmp_path` as remote storage that can be made to fail."""
+    storage = Remote(spark, tmp_path)
+    yield storage
+    storage.mend()

@@ -1,10 +1,11 @@
 """The `psembed` command."""
 
 from importlib import import_module
+from typing import Any
 
 import click
 
-from psembed.pipeline.cli import console
+from psembed.pipeline.cli import console, signals
 
 # The commands that each module of this package defines.
 COMMANDS = {
@@ -28,6 +29,10 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULE_OF.get(cmd_name)
         return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with signals.ending_on_signals():  # from before that import
+            return super().invoke(ctx)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

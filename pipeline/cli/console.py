@@ -1,16 +1,17 @@
 """How the command speaks: log lines on standard error, and one message and an exit code for a failure."""
 
+import errno
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from rich.console import Console
 
-from psembed.errors import PsembedError
-
-INTERRUPTED = 130
+from psembed.errors import PsembedError, local_error
+from psembed.pipeline.cli import signals
 
 
 class _Lines(logging.Handler):
@@ -41,14 +42,30 @@ def one_message(verbose: bool) -> Iterator[None]:
     """End the process with one message if the block fails; with `verbose`, an unforeseen failure is shown whole."""
     try:
         yield
-    except PsembedError as error:
-        _fail(str(error), error.exit_code)
-    except KeyboardInterrupt:
-        _fail("interrupted", INTERRUPTED)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if signals.received():
+            raise
+        notes = getattr(error, "__notes__", [])
+        if isinstance(error, KeyboardInterrupt):
+            _fail(["interrupted", *notes], signals.INTERRUPTED)
+        if known := _known(error):
+            _fail([str(known), *notes], known.exit_code)
         if verbose or isinstance(error, BrokenPipeError):
             raise
-        _fail(f"{_cause(error)} (--verbose shows the details)", PsembedError.exit_code)
+        _fail([f"{_cause(error)} (--verbose shows the details)", *notes], PsembedError.exit_code)
+
+
+def _known(error: Exception) -> PsembedError | None:
+    """The error if it is ours, or ours in its place if it is the storage's."""
+    if isinstance(error, PsembedError):
+        return error
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return local_error(error, error.filename or "cannot write")
+    if "py4j" in sys.modules:  # only a command that uses Spark may import it
+        from psembed.spark_jobs.engine.storage_errors import storage_error_in_job
+
+        return storage_error_in_job(error)
+    return None
 
 
 def _cause(error: Exception) -> str:
@@ -58,6 +75,6 @@ def _cause(error: Exception) -> str:
     return (causes[-1] if causes else f"{type(error).__name__}: {text.partition(chr(10))[0]}")[:500]
 
 
-def _fail(message: str, code: int) -> None:
-    print(f"psembed: {printable(message)}", file=sys.stderr)
+def _fail(parts: list[str], code: int) -> NoReturn:
+    print(f"psembed: {printable('; '.join(parts))}", file=sys.stderr)
     sys.exit(code)

@@ -21,7 +21,7 @@ from psembed.psserver.machine import release
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.transport import address_of
 from psembed.psserver.wire.tier_pb2 import TierMap
-from psembed.spark_jobs.engine.executors import ExecutorServers, check_reach, check_release
+from psembed.spark_jobs.engine.executors import ExecutorServers, check_reach, check_release, driver_heap
 from psembed.spark_jobs.engine.tasks import TierLink, runs_locally, slots
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,8 @@ def open_context(spark: SparkSession, settings: Settings, terminal: Console | No
             link, ensure_servers = TierLink(spark, settings.ps, settings.timeout, access), lambda _: None
         else:
             count, endpoint = (settings.servers, None) if local else (0, _beside_driver(spark))
-            own = stack.enter_context(LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint))
+            own = LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint, reserved=driver_heap(spark))
+            stack.enter_context(own)
             link = TierLink(spark, own.address, settings.timeout, own.access)
             ensure_servers = own.ensure_servers if local else ExecutorServers(spark, link, settings.servers).ensure
         tier = stack.enter_context(Tier(link.address, settings.timeout, link.access))

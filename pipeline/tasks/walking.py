@@ -11,7 +11,7 @@ from psembed.pipeline.embedding.ingest import Request, ingest
 from psembed.pipeline.embedding.sizing import check_fit
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.executors import check_shared
-from psembed.spark_jobs.engine.parquet import write_parquet
+from psembed.spark_jobs.engine.results import write_result
 from psembed.spark_jobs.graph.walk_table import walk_table
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,6 @@ def write_walks(context: Context, edges: Sequence[str], out: Place) -> None:
                 store = lease.create_store("graph", requirements.stores["graph"])
                 sampler.push(context, store)
                 require(not out.exists(), f"another process has made {out} meanwhile")
-                try:
-                    with context.stage("walk"):
-                        walks = walk_table(sampler.nodes, context.link, store, sampler.walker, sampler.walks)
-                        write_parquet(walks, out, floats=False)
-                except BaseException:
-                    out.remove()
-                    raise
-    log.info("wrote %s", out)
+                with context.stage("walk"):
+                    walks = walk_table(sampler.nodes, context.link, store, sampler.walker, sampler.walks)
+                    write_result(walks, out, csv_by_name=False)

@@ -1,17 +1,21 @@
 """The coordinator as a process: its saved state, its service and its clock."""
 
+import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf import json_format
 
-from psembed.errors import InputError, require
+from psembed.errors import InputError, PsembedError, require
 from psembed.psserver.access import Access
 from psembed.psserver.coordinator.registry import Registry
 from psembed.psserver.files import replace_text
 from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.wire.tier_pb2 import TierMap
+
+log = logging.getLogger(__name__)
 
 STATE_FORMAT = 1
 THREADS = 64
@@ -28,6 +32,35 @@ def load_state(path: Path) -> TierMap:
     return tier_map
 
 
+class StateFile:
+    """Keeps the latest map on disk. While the disk fails, the tier goes on from memory."""
+
+    def __init__(self, path: Path, tier_map: TierMap) -> None:
+        self._path, self._lock = path, threading.RLock()
+        self._unsaved: TierMap | None = None
+        replace_text(path, json_format.MessageToJson(tier_map))
+
+    def save(self, tier_map: TierMap) -> None:
+        with self._lock:
+            try:
+                replace_text(self._path, json_format.MessageToJson(tier_map))
+            except PsembedError as error:
+                if self._unsaved is None:
+                    log.warning("%s. Serving on; a restart before that would end the running jobs", error)
+                self._unsaved = tier_map
+                with suppress(OSError):  # a restart from an outdated map could make a stale replica the primary
+                    self._path.unlink()
+            else:
+                if self._unsaved is not None:
+                    log.info("%s is saved again", self._path)
+                self._unsaved = None
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if self._unsaved is not None:
+                self.save(self._unsaved)
+
+
 def run_coordinator(
     endpoint: Endpoint,
     access: Access,
@@ -37,15 +70,11 @@ def run_coordinator(
     announce: Callable[[str], None],
 ) -> None:
     """Serve until `stop` is set. `announce` gets the address once calls can be made."""
-
-    def save(tier_map: TierMap) -> None:
-        replace_text(state, json_format.MessageToJson(tier_map))
-
     service = Service(endpoint, access, THREADS)
     tier_map = load_state(state)
     state.parent.mkdir(parents=True, exist_ok=True)
-    save(tier_map)
-    registry = Registry(tier_map, save, dead_after)
+    file = StateFile(state, tier_map)
+    registry = Registry(tier_map, file.save, dead_after)
     service.metrics.gauge("servers", "Live servers.", lambda: len(registry.map.servers))
     service.metrics.gauge("jobs", "Open jobs.", lambda: len(registry.map.jobs))
     service.metrics.gauge("partitions_short", "Partitions that are lost or short of copies.", registry.short_partitions)
@@ -65,4 +94,5 @@ def run_coordinator(
     announce(service.address)
     while not stop.wait(min(0.25, dead_after / 8)):
         registry.expire()
+        file.catch_up()
     service.stop()

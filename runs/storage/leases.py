@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from psembed.errors import BusyError, InputError
+from psembed.errors import BusyError, local_error
 from psembed.runs.storage.places import LocalPlace, Place
 
 LAPSE_SECONDS = 60.0  # without a renewal, after which another process may take a lease over
@@ -61,7 +61,7 @@ class _Lock(Lease):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = self._path.open("a")
             except OSError as error:
-                raise InputError(f"cannot write to {self._path.parent}: {error.strerror}") from None
+                raise local_error(error, f"cannot write to {self._path.parent}") from None
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -100,14 +100,20 @@ class _Renewed(Lease):
             if names - seen:
                 return False
         self._number = _highest(names) + 1
-        if not ((self._folder / str(self._number)).create(self._token) and self.held()):
+        try:
+            if not ((self._folder / str(self._number)).create(self._token) and self.held()):
+                return False
+        except FileNotFoundError:  # the last holder was still removing the folder, unless the whole store is absent
+            self._folder.make_folder()
             return False
         self._renewer.start()
         return True
 
     def held(self) -> bool:
         own = self._folder / str(self._number)
-        return _highest(self._folder.names()) == self._number and own.read() == self._token.encode()
+        with suppress(FileNotFoundError):  # another holder's release removed it after the listing
+            return _highest(self._folder.names()) == self._number and own.read() == self._token.encode()
+        return False
 
     def release(self) -> None:
         self._released.set()

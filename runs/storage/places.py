@@ -15,7 +15,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from psembed.errors import InputError, require
+from psembed.errors import InputError, local_error, require
 from psembed.psserver.files import replace_text
 
 
@@ -137,7 +137,7 @@ class LocalPlace(Place):
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(f"cannot write to {self}: {error.strerror}") from None
+            raise local_error(error, f"cannot write to {self}") from None
 
     def remove(self) -> None:
         if self.path.is_dir():

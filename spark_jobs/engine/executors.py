@@ -83,10 +83,16 @@ def check_shared(spark: SparkSession, folder: Place) -> None:
     )
 
 
+def driver_heap(spark: SparkSession) -> int:
+    """The bytes that the driver's heap may grow to, which servers beside it must not count on."""
+    assert spark._jvm
+    return int(spark._jvm.java.lang.Runtime.getRuntime().maxMemory())
+
+
 def capacity_for(spark: SparkSession, servers: int) -> int:
     """The memory that each of a job's own servers would have."""
     if runs_locally(spark):
-        return local_capacity(servers)
+        return local_capacity(servers, driver_heap(spark))
     check_release(spark)
     hosts = dict(run_tasks(spark, slots(spark), lambda _: (MACHINE, local_capacity(1))))
     return min(hosts.values()) // -(-servers // len(hosts))

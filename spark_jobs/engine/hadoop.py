@@ -1,29 +1,42 @@
 """Files and folders on any file system that Hadoop knows, reached through Spark's JVM."""
 
 import re
+import tempfile
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
 
-from py4j.protocol import Py4JJavaError
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
-from psembed.errors import InputError, require
+from psembed.errors import InputError, NotFoundError, PsembedError, StorageError, require
 from psembed.runs.storage.places import LocalPlace, Place
-from psembed.spark_jobs.engine.parquet import literal_path
+from psembed.spark_jobs.engine.parquet import LITERAL_PATHS
+from psembed.spark_jobs.engine.storage_errors import storage_error
+from psembed.spark_jobs.engine.tasks import task_errors
 
 # On these, an object appears whole when it is closed, and a rename is a copy and a delete.
 _OBJECT_STORES = {"s3", "s3a", "s3n", "gs", "oss", "cosn"}
+# These can overwrite a file by a rename. Others, such as abfs, wasb and adl, must delete it first.
+_RENAME_OVERWRITES = {"hdfs", "webhdfs", "swebhdfs", "viewfs"}
+_SUCCESSOR = re.compile(r"(.*/|)\.([^/]+)\.next")
+RENAME_PAUSES = (0.2, 1.0)
 
 
 @dataclass(frozen=True)
 class HadoopPlace(Place):
+    """Where a rename replaces a file, its successor waits as `.NAME.next`, whole, before the old file is touched.
+
+    If a fault then comes between the deletion and the rename, the next look at the file or its folder finishes the job.
+    """
+
     _spark: Any
     _files: Any  # org.apache.hadoop.fs.FileSystem
     _path: Any
@@ -36,20 +49,27 @@ class HadoopPlace(Place):
         return self._path.toString()
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self._spark, self._files, self._path.suffix(f"/{name}"))
+        return self._within(self._path, name)
 
     def exists(self) -> bool:
-        return self._files.exists(self._path)
+        with _failing(f"cannot read {self}"):
+            return self._files.exists(self._path) or self._recover()
 
     def names(self) -> list[str]:
-        return [found.getPath().getName() for found in self._files.listStatus(self._path)] if self.exists() else []
+        try:
+            with _failing(f"cannot list {self}"):
+                names = [found.getPath().getName() for found in self._files.listStatus(self._path)]
+        except NotFoundError:
+            return []
+        return self.names() if self._recover_among(names) else names
 
     def sizes(self) -> dict[str, int]:
-        sizes, listing = {}, self._files.listFiles(self._path, True) if self.exists() else None
-        while listing and listing.hasNext():
-            file = listing.next()
-            sizes[self._below(file.getPath().toString())] = file.getLen()
-        return sizes
+        with _failing(f"cannot list {self}"):
+            sizes, listing = {}, self._files.listFiles(self._path, True) if self.exists() else None
+            while listing and listing.hasNext():
+                file = listing.next()
+                sizes[self._below(file.getPath().toString())] = file.getLen()
+        return self.sizes() if self._recover_among(sizes) else sizes
 
     def checksums(self, paths: list[str]) -> dict[str, int]:
         """On the executors. Spark gives no row for an empty file."""
@@ -61,83 +81,172 @@ class HadoopPlace(Place):
     def _by_file(self, form: str, paths: list[str], value: Column) -> dict[str, int]:
         if not paths:
             return {}
-        reader = self._spark.read.format(form)
+        reader = self._spark.read.format(form).options(**LITERAL_PATHS)
         reader = reader.schema("unused int") if form == "parquet" else reader  # the tables' columns differ
-        files = reader.load([literal_path(self / path) for path in paths]).groupBy("_metadata.file_path").agg(value)
         try:
-            return dict.fromkeys(paths, 0) | {self._below(unquote(uri)): found for uri, found in files.collect()}
+            with task_errors():
+                files = reader.load([(self / path).uri for path in paths])
+                rows = files.groupBy("_metadata.file_path").agg(value).collect()
         except (Py4JJavaError, PySparkException) as error:
             if corrupt := re.search(r"Checksum error: \S+|\S+ is not a Parquet file", str(error)):
                 raise InputError(corrupt[0]) from None
             raise
+        return dict.fromkeys(paths, 0) | {self._below(unquote(uri)): found for uri, found in rows}
 
     def _below(self, uri: str) -> str:
         """A file's path from this folder. Hadoop spells a URI's scheme and authority in several ways."""
         return re.sub(r"^[^:/]+:(//[^/]*)?", "", uri).removeprefix(self._path.toUri().getPath()).lstrip("/")
 
     def read(self) -> bytes:
-        with closing(self._files.open(self._path)) as stream:
+        self.exists()  # which recovers it
+        with _failing(f"cannot read {self}"), closing(self._files.open(self._path)) as stream:
             return bytes(stream.readAllBytes())
 
     def replace(self, text: str) -> None:
-        draft = self._path.getParent().suffix(f"/.{uuid.uuid4().hex}") if self._renames else self._path
-        with closing(self._files.create(draft, True)) as stream:
-            stream.write(text.encode())
-        if self._renames:
-            type(self)(self._spark, self._files, draft).move_over(self)
+        draft = self._beside(f".{uuid.uuid4().hex}") if self._renames else self
+        try:
+            with _failing(f"cannot write to {self}"), draft._writing(overwrite=True) as stream:
+                stream.write(text.encode())
+            if draft is not self:
+                draft.move_over(self)
+        except PsembedError:
+            if draft is not self:
+                with suppress(PsembedError):
+                    draft.remove()
+            raise
 
     def create(self, text: str) -> bool:
-        try:
-            with closing(self._files.create(self._path, False)) as stream:
-                stream.write(text.encode())
-        except Py4JJavaError as error:
-            if self.exists():
-                return False
-            raise InputError(f"cannot write to {self}: {error.java_exception.getMessage()}") from None
+        with _failing(f"cannot write to {self}"):
+            try:
+                with self._writing(overwrite=False) as stream:
+                    stream.write(text.encode())
+            except Py4JJavaError as error:
+                if "AlreadyExists" in error.java_exception.toString() or self.exists():
+                    return False
+                raise
         return True
 
     def move_over(self, target: Self) -> None:
-        hadoop, config = self._spark._jvm.org.apache.hadoop.fs, _config(self._spark)
-        if self._renames:  # FileSystem.rename refuses to overwrite
+        with _failing(f"cannot replace {target}"):
+            if not self._renames:
+                self._copy_over(target)
+                self.remove()
+                return
+            if not target.exists():
+                self._rename(target)
+                return
+            self._rename_over(target._successor)
+        for pause in (*RENAME_PAUSES, None):  # other programs cannot recover the file, so do not give up at once
+            try:
+                with _failing(f"cannot replace {target}"):
+                    if self._files.exists(target._successor._path):  # else a reader has finished the job
+                        target._successor._rename_over(target)
+                return
+            except PsembedError:
+                if pause is None:
+                    raise
+                time.sleep(pause)
+
+    def make_folder(self) -> None:
+        with _failing(f"cannot write to {self}"):
+            require(self._files.mkdirs(self._path), f"cannot write to {self}")
+
+    def remove(self) -> None:
+        with _failing(f"cannot remove {self}"):
+            for place in (self._successor, self) if self._renames else (self,):
+                if not self._files.delete(place._path, True) and self._files.exists(place._path):
+                    raise StorageError(f"cannot remove {place}: the storage gave no reason; try again later")
+
+    def _recover_among(self, paths: Collection[str]) -> bool:
+        """Restore the files of which this folder's listing has only the successor. Returns whether there were any."""
+        succeeded = (match[1] + match[2] for match in map(_SUCCESSOR.fullmatch, paths) if match)
+        return self._renames and sum((self / path).exists() for path in succeeded if path not in paths) > 0
+
+    def _recover(self) -> bool:
+        """Give a missing file its successor, unless its writer or another reader has just done so."""
+        if not self._renames or self._path.isRoot():
+            return False
+        if self._files.exists(self._successor._path):
+            try:
+                with _failing(f"cannot restore {self}"):
+                    self._successor._rename(self)
+            except PsembedError:
+                if not self._files.exists(self._path):
+                    raise
+        return self._files.exists(self._path)
+
+    def _rename(self, target: Self) -> None:
+        if not self._files.rename(self._path, target._path):
+            raise StorageError(f"cannot rename {self} to {target}: the storage gave no reason; try again later")
+
+    def _rename_over(self, target: Self) -> None:
+        if self._path.toUri().getScheme() in _RENAME_OVERWRITES:
+            hadoop, config = self._spark._jvm.org.apache.hadoop.fs, self._files.getConf()
             overwrite = self._spark.sparkContext._gateway.new_array(hadoop.Options.Rename, 1)
             overwrite[0] = hadoop.Options.Rename.OVERWRITE
             hadoop.FileContext.getFileContext(self._path.toUri(), config).rename(self._path, target._path, overwrite)
         else:
-            hadoop.FileUtil.copy(self._files, self._path, self._files, target._path, True, True, config)
+            self._files.delete(target._path, False)
+            self._rename(target)
+
+    def _copy_over(self, target: Self) -> None:
+        """By way of the driver's disk, so that the target is not touched until the whole file has been read."""
+        jvm = self._spark._jvm
+        with tempfile.NamedTemporaryFile(prefix="psembed-") as local:
+            with (
+                closing(self._files.open(self._path)) as source,
+                closing(jvm.java.io.FileOutputStream(local.name)) as to,
+            ):
+                source.transferTo(to)
+            with closing(jvm.java.io.FileInputStream(local.name)) as source, target._writing(overwrite=True) as to:
+                source.transferTo(to)
+
+    @contextmanager
+    def _writing(self, overwrite: bool) -> Iterator[Any]:
+        """Closing an object's stream publishes what it holds, so one that failed is aborted instead."""
+        stream = self._files.create(self._path, overwrite)
+        try:
+            yield stream
+        except BaseException:
+            with suppress(Py4JError, PySparkException):  # not every store can
+                stream.abort()
+            raise
+        stream.close()
 
     @property
     def _renames(self) -> bool:
         """Whether a rename is the way to replace a file."""
         scheme = self._path.toUri().getScheme()
-        return scheme not in _OBJECT_STORES and bool(_config(self._spark).get(f"fs.AbstractFileSystem.{scheme}.impl"))
+        return scheme not in _OBJECT_STORES and bool(self._files.getConf().get(f"fs.AbstractFileSystem.{scheme}.impl"))
 
-    def make_folder(self) -> None:
-        with _refusing(self.uri):
-            require(self._files.mkdirs(self._path), f"cannot write to {self}")
+    @property
+    def _successor(self) -> Self:
+        return self._beside(f".{self._path.getName()}.next")
 
-    def remove(self) -> None:
-        self._files.delete(self._path, True)
+    def _beside(self, name: str) -> Self:
+        return self._within(self._path.getParent(), name)
+
+    def _within(self, folder: Any, name: str) -> Self:
+        path = self._spark._jvm.org.apache.hadoop.fs.Path
+        return type(self)(self._spark, self._files, path(folder, path(None, None, name)))
 
 
 def locate(spark: SparkSession, text: str | Path) -> Place:
     """Resolve a path as Spark does: one with no scheme is on the cluster's default file system."""
     require(str(text), "the output path is empty")
-    with _refusing(str(text)):
+    with _failing(f"cannot write to {text}"):
         assert spark._jvm
-        path = spark._jvm.org.apache.hadoop.fs.Path(str(text))
-        files = path.getFileSystem(_config(spark))
+        parse = spark._jvm.org.apache.hadoop.fs.Path
+        # From one string, Hadoop would take whatever comes before a colon for a scheme.
+        path = parse(str(text)) if re.match(r"[\w+.-]+:/", str(text)) else parse(None, None, str(text))
+        files = path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
         path = files.makeQualified(path)
     return LocalPlace.of(text) if path.toUri().getScheme() == "file" else HadoopPlace(spark, files, path)
 
 
-def _config(spark: Any) -> Any:
-    return spark._jsparkSession.sessionState().newHadoopConf()
-
-
 @contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def _failing(what: str) -> Iterator[None]:
     try:
         yield
     except (Py4JJavaError, PySparkException) as error:
-        cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else str(error)
-        raise InputError(f"cannot write to {name}: {str(cause).splitlines()[0]}") from None
+        raise storage_error(error, what) from None

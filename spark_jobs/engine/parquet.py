@@ -1,7 +1,5 @@
 """Spark's reading and writing of the Parquet folders that psembed owns."""
 
-import re
-
 from pyspark.sql import DataFrame, SparkSession
 
 from psembed.runs.storage.places import Place
@@ -9,6 +7,8 @@ from psembed.spark_jobs.engine.tasks import task_errors
 
 # A file's checksum is computed in one task's memory. A row's ids and numbers are taken to fit ROW_BYTES.
 MAX_FILE_BYTES, ROW_BYTES = 128 << 20, 64
+# Spark would take a path to read for a pattern. Escaping is no help, since Hadoop's matching fails on a colon.
+LITERAL_PATHS = {"__globPaths__": "false"}
 
 
 def write_parquet(
@@ -36,9 +36,5 @@ def write_parquet(
 
 
 def read_parquet(spark: SparkSession, folder: Place) -> DataFrame:
-    return spark.read.parquet(literal_path(folder))
-
-
-def literal_path(place: Place) -> str:
-    """Hadoop takes a path to read for a pattern, so its special characters are escaped."""
-    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", place.uri)
+    with task_errors():
+        return spark.read.options(**LITERAL_PATHS).parquet(folder.uri)

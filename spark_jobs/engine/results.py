@@ -29,10 +29,10 @@ def require_new(place: Place) -> None:
     require(not place.exists(), f"{place} exists; remove it, or give --to a new name")
 
 
-def write_result(frame: DataFrame, to: Place) -> None:
+def write_result(frame: DataFrame, to: Place, csv_by_name: bool = True) -> None:
     """A local result appears whole or not at all. Elsewhere it is a folder, which Spark marks with `_SUCCESS`."""
     require_new(to)
-    as_csv = to.uri.lower().endswith(".csv")
+    as_csv = csv_by_name and to.uri.lower().endswith(".csv")
     if isinstance(to, LocalPlace):
         _write_local(frame, to, as_csv)
     else:

@@ -3,18 +3,19 @@
 import logging
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-import psutil
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from psembed.errors import InputError
+from psembed.psserver.machine import total_memory
 from psembed.spark_jobs.engine.tasks import run_tasks
 
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
@@ -43,7 +44,7 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     _require_java()
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    heap = max(1024, psutil.virtual_memory().total // 4 >> 20)
+    heap = heap_bytes() >> 20
     config = {
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
         "spark.driver.memory": f"{heap}m",
@@ -63,10 +64,24 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     }
     fresh = SparkSession.getActiveSession() is None
     with nullcontext() if verbose else _silent_children():
-        spark = SparkSession.builder.appName("psembed").config(map=dict(config)).getOrCreate()
+        spark = _session({"spark.app.name": "psembed", **config})
     if fresh:
         threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
     return spark
+
+
+def heap_bytes() -> int:
+    """For local Spark: a quarter of the memory, or 1 GiB if that is more and leaves half."""
+    return max(total_memory() // 4, min(1 << 30, total_memory() // 2))
+
+
+def _session(config: dict[str, str]) -> SparkSession:
+    """A new SparkContext takes SIGINT over, with a handler that calls the JVM even in the middle of another call."""
+    ours = signal.getsignal(signal.SIGINT)
+    SparkContext.getOrCreate(SparkConf().setAll(list(config.items())))
+    if signal.getsignal(signal.SIGINT) is not ours:
+        signal.signal(signal.SIGINT, ours)
+    return SparkSession.builder.config(map=dict(config)).getOrCreate()
 
 
 def _start_workers(spark: SparkSession) -> None:
@@ -79,7 +94,7 @@ def _join_submitted(verbose: bool) -> SparkSession:
     """The master and the config are the submitter's. Only the driver's log is quietened, unless they set its level."""
     SparkContext._ensure_initialized()
     quiet = not verbose and not SparkConf().contains("spark.log.level")
-    return SparkSession.builder.config(map={"spark.log.level": "OFF"} if quiet else {}).getOrCreate()
+    return _session({"spark.log.level": "OFF"} if quiet else {})
 
 
 @contextmanager

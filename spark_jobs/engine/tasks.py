@@ -18,6 +18,7 @@ from pyspark.sql import DataFrame, SparkSession
 from psembed import errors
 from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
+from psembed.spark_jobs.engine.storage_errors import storage_error_in_job
 
 T = TypeVar("T")
 Batches = Iterator[pa.RecordBatch]
@@ -56,14 +57,16 @@ class TierLink:
 
 @contextmanager
 def task_errors() -> Iterator[None]:
-    """Raise an error of ours that failed a Spark job as itself, out of the traceback in which Spark wraps it."""
+    """Unwrap an error of ours that failed a Spark job, and raise StorageError for a passing fault of the storage."""
     try:
         yield
     except (PySparkException, Py4JJavaError) as failure:
         found = _OUR_ERROR.findall(str(failure))
-        if not found:
-            raise
-        raise getattr(errors, found[-1][0])(found[-1][1]) from None
+        if found:
+            raise getattr(errors, found[-1][0])(found[-1][1]) from None
+        if isinstance(fault := storage_error_in_job(failure), errors.StorageError):
+            raise fault from None
+        raise
 
 
 def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions: range | None = None) -> list[T]:

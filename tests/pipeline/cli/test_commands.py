@@ -134,7 +134,7 @@ def test_plan_says_what_it_understood_and_run_refuses_what_cannot_fit(offline, s
         "memory:",
     ):
         assert part in said
-    monkeypatch.setattr("psembed.psserver.launcher.local_capacity", lambda servers: 2**20)
+    monkeypatch.setattr("psembed.psserver.launcher.local_capacity", lambda *_: 2**20)
     refused = offline("run", path, "--out", tmp_path / "out", code=2).stderr
     assert "the job does not fit" in refused
     assert "push" not in refused.replace("(push", "")

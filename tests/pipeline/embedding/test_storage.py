@@ -1,6 +1,7 @@
 """Inputs, runs and checkpoints behind a scheme that only Hadoop knows."""
 
 import re
+import shutil
 import uuid
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from psembed.errors import TierError
 from psembed.spark_jobs.training.checkpoints import Checkpoints
 from tests.graphs import communities
-from tests.outputs import communities_found, report, write_edges
+from tests.outputs import ROOT, communities_found, report, write_edges
 
 
 @pytest.fixture
@@ -57,3 +58,18 @@ def test_a_run_is_read_checkpointed_resumed_and_published_through_hadoop(
 
 def test_an_unknown_scheme_is_refused_by_name(psembed):
     assert 'No FileSystem for scheme "nowhere"' in psembed("run", "e.csv", "--out", "nowhere://x/y", code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_refresh_exits_4_while_the_storage_is_away_and_its_retry_succeeds(psembed, remote, tmp_path):
+    stored = ROOT / "tests/release/stored"
+    out = shutil.copytree(stored / "run_2/plain", tmp_path / "a:b[1]")
+    command = "refresh", stored / "inputs/wednesday.csv", "--out", f"{remote.abfs}/a:b[1]", "--run-id", "night"
+    for calls in ("open .*/state/part.*", "create .*/embeddings/.*"):
+        remote.fail(calls)
+        assert "was made to fail; try again later" in psembed(*command, "--workers", 1, code=4).stderr
+        assert (out / "LATEST").read_text() == "tuesday\n"
+    remote.mend()
+    psembed(*command, "--workers", 1)
+    assert report(out)["refresh"]["previous"] == "tuesday"
+    assert not any((out / "checkpoints").iterdir())

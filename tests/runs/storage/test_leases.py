@@ -1,7 +1,7 @@
 """Both kinds of lease: a lock on a local file, and a renewed file behind Hadoop."""
 
 import threading
-import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,11 +12,9 @@ from psembed.spark_jobs.engine.hadoop import locate
 
 
 @pytest.fixture
-def remote(spark, tmp_path, monkeypatch):
+def renewed(spark, remote, monkeypatch):
     monkeypatch.setattr(leases, "LAPSE_SECONDS", 1.5)
-    table = uuid.uuid4().hex
-    spark.sparkContext._jsc.hadoopConfiguration().set(f"fs.viewfs.mounttable.{table}.link./team", tmp_path.as_uri())
-    return locate(spark, f"viewfs://{table}/team/lease")
+    return locate(spark, f"{remote.abfs}/lease")
 
 
 def test_holders_of_a_lock_take_turns(tmp_path):
@@ -35,14 +33,33 @@ def test_holders_of_a_lock_take_turns(tmp_path):
     assert counter.read_text() == "80"
 
 
-def test_a_renewed_lease_is_refused_while_it_lives_and_taken_once_it_is_silent(remote):
-    with leases.lease(remote, "busy") as first:
-        with pytest.raises(BusyError, match="busy"), leases.lease(remote, "busy"):
+def test_a_renewed_lease_is_refused_while_it_lives_and_taken_once_it_is_silent(renewed):
+    with leases.lease(renewed, "busy") as first:
+        with pytest.raises(BusyError, match="busy"), leases.lease(renewed, "busy"):
             pass
         first._released.set()  # as a stalled process, it renews no more
         first._renewer.join()
-        with leases.lease(remote, "busy") as second:
+        with leases.lease(renewed, "busy") as second:
             second.confirm()
             with pytest.raises(BusyError, match="another has taken its lease"):
                 first.confirm()
-    assert not remote.exists()
+    assert not renewed.exists()
+
+
+def test_a_waiter_takes_a_lease_that_is_released_while_it_is_listed(renewed, remote, tmp_path):
+    (tmp_path / "lease").mkdir()
+    remote.fail("list .*/lease", "java.io.FileNotFoundException", times=1)
+    with leases.lease(renewed, "busy") as taken:
+        taken.confirm()
+
+
+def test_a_renewed_lease_is_handed_over_again_and_again(renewed):
+    def take_turns():
+        for _ in range(20):
+            with leases.lease(renewed, "busy", 60) as own:
+                own.confirm()
+
+    with ThreadPoolExecutor() as threads:
+        for thread in [threads.submit(take_turns) for _ in range(2)]:
+            thread.result()
+    assert not renewed.names()

@@ -1,0 +1,34 @@
+"""Local Spark and its servers share a container's memory."""
+
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from psembed.psserver import machine
+from psembed.psserver.launcher import local_capacity
+from psembed.spark_jobs.engine.executors import capacity_for, driver_heap
+from psembed.spark_jobs.engine.session import heap_bytes
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def limit(tmp_path, monkeypatch):
+    """The file that holds the limit of a container on a host with 256 GiB, of which 100 are free."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=256 * GIB, available=100 * GIB))
+    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    return tmp_path / "memory.max"
+
+
+@pytest.mark.parametrize(
+    ("text", "heap", "each"), [("max", 64, 50), (8 * GIB, 2, 3), (3 * GIB, 1, 1), (GIB, 0.5, 0.25)]
+)
+def test_the_heap_and_the_servers_stay_within_the_limit(limit, text, heap, each):
+    limit.write_text(f"{text}\n")
+    assert (heap_bytes(), local_capacity(2, heap_bytes())) == (heap * GIB, each * GIB)
+
+
+def test_a_plan_leaves_the_running_jvm_its_heap(spark, limit):
+    limit.write_text(str(driver_heap(spark) + 2 * GIB))
+    assert capacity_for(spark, 2) == GIB
