@@ -71,7 +71,7 @@ def _errors(
             for t in range(each):
                 weights[at(targets + t)], radial[at(targets + t)] = 1, cosines[at(count + t)]
                 radial[at(i)] += cosines[at(count + t)]
-            weight = weights[at(i)] = F(each) / F(max(total, 1))
+            weight = weights[at(i)] = F(each) / F(max(total, np.int32(1)))
             radial[at(i)] -= weight * dot(powers, 0, cosines, 0, count)
             for k in range(count):
                 radial[at(shared + k)] -= weight * powers[at(k)] * cosines[at(k)]

@@ -63,7 +63,11 @@ class RankingTest:
         kinds = self._test.join(self._training, PAIR, "left_anti").groupBy("src_type", "dst_type").count()
         commonest = kinds.orderBy(F.desc("count"), "src_type", "dst_type").take(1)
         self.of, self.among = commonest[0][:2] if commonest else (None, None)
-        fits = F.col("src_type").eqNullSafe(self.of) & F.col("dst_type").eqNullSafe(self.among) & F.expr("key != other")
+        fits = (
+            F.col("src_type").eqNullSafe(F.lit(self.of))
+            & F.col("dst_type").eqNullSafe(F.lit(self.among))
+            & F.expr("key != other")
+        )
         given = self._training.where(fits)
         self.two_sided = self.of != self.among or given.select("key").intersect(given.select("other")).isEmpty()
         if self.of != self.among or not (self.two_sided or self._directed):

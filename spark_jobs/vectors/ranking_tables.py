@@ -31,7 +31,7 @@ def embeddings(data: Interactions, link: TierLink, store: str, popularity: float
             slices = SlicesClient(tier, store)
             for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
                 index, trust, bias = (column.to_numpy() for column in batch.columns[-3:])
-                vectors = published(slices.read(index)[0][:, 0], trust, bias, sides and sides.holds(index))
+                vectors = published(slices.read(index)[0][:, 0], trust, bias, sides.holds(index) if sides else None)
                 columns = [*batch.columns[:-3], *(vector_column(vectors[name]) for name in names)]
                 yield pa.RecordBatch.from_arrays(columns, schema.names)
 
