@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from psembed.errors import GateError, InputError, StorageError, require
-from psembed.runs.layout import MANIFEST, REJECTED, Run
+from psembed.runs.layout import MANIFEST, REJECTED, Run, latest_id
 from psembed.runs.manifest import Record
 from psembed.runs.storage.leases import Lease, lease
 from psembed.runs.storage.places import Place
@@ -94,6 +94,8 @@ def claimed(run: Run) -> Iterator[Lease]:
 
 def _tidy_failed(run: Run, error: BaseException) -> None:
     """Spark's tasks may go on writing after their job has failed. Where they might, the folders stay marked as ours."""
+    if run.has(MANIFEST) and latest_id(run.out) is None:
+        return  # the mark tells a first run that never went live from a folder that has lost its LATEST
     if run.has(MANIFEST) or isinstance(error, GateError):
         unmark(run)
         return

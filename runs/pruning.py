@@ -31,6 +31,9 @@ def prune(out: Place, keep: int, just_made: str | None = None, dry_run: bool = F
             log.warning("run %s stays, since its age is unknown: %s", name, problem)
         good = [one for one in found.entries if one.good and not integrity.damage(one.run, one.manifest, read=False)]
         good.sort(key=lambda one: (one.status == "live", one.age))
+        # Sizes do not show corruption, so the run to fall back on is read in full before an older one goes.
+        while len(good) > keep > 1 and integrity.damage(good[-2].run, good[-2].manifest):
+            del good[-2]
         oldest = min(map(_seconds, good[-keep:]), default=0)
         written = {*found.unreadable, *(one.run.id for one in found.entries)}
         doomed = [name for name, attempt in attempts.items() if name not in written and attempt.began < oldest]

@@ -19,12 +19,10 @@ def commit(run: Run, manifest: Manifest, report: Report, turn: Lease) -> None:
         (run.checkpoints / "checkpoint.json").remove()  # a rerun trains afresh, on the input as it is by then
         manifest.save(run.folder / REJECTED)
         raise GateError(_refusal(run, report.failed_gates, manifest.backfill))
-    try:
-        manifest.save(run.folder / MANIFEST)
-    finally:  # also if interrupted, or a first run would look like a folder that has lost its LATEST
-        if run.has(MANIFEST) and not manifest.backfill:
-            turn.confirm()
-            run.make_latest()
+    manifest.save(run.folder / MANIFEST)
+    if not manifest.backfill:
+        turn.confirm()
+        run.make_latest()
     for name, detail in report.failed_gates.items():
         log.warning("--force overrides the gate %s: %s", name, detail)
     log.info("published %s: %s vectors", run.folder, f"{manifest.nodes:,}")
@@ -34,7 +32,15 @@ def finish(run: Run, manifest: Manifest) -> None:
     """Make a published run live if its process ended just before that, but never in place of a newer run."""
     with locks.publishing_lease(run.out) as turn:
         live, withdrawn = catalogue.live_entry(run.out), run.has(WITHDRAWN)
-        newest = live is None or live.manifest.created < manifest.created
+        if live:
+            newest = live.manifest.created < manifest.created
+        else:  # LATEST is lost or names a damaged run, so any other run may have been the live one
+            found = catalogue.survey(run.out)
+            later = [
+                one for one in found.entries if one.status == "published" and one.manifest.created > manifest.created
+            ]
+            if not (newest := not (later or found.unreadable)):
+                catalogue.require_latest_unless_new(run.out)
         if newest and not (withdrawn or manifest.backfill):
             turn.confirm()
             run.make_latest()

@@ -13,6 +13,7 @@ from psembed.errors import require
 from psembed.pipeline.report import rewrite_report
 from psembed.runs import catalogue, integrity, locks
 from psembed.runs.catalogue import Entry
+from psembed.runs.integrity import TABLES
 from psembed.runs.layout import Run
 from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
@@ -39,6 +40,10 @@ def erase(spark: SparkSession, out: Place, path: str, encoding: str, node_type: 
         held.callback(listed.unpersist)
         ids = _with_type(listed, node_type, any(one.manifest.typed for one in whole), out)
         plans = [(one, _plan(one, ids)) for one in whole]
+        if untyped := [
+            one.run.id for one in whole if not one.manifest.typed and ids.where("erased_type is not null").take(1)
+        ]:
+            log.warning("an id with a type names no node of these runs, which have no types: %s", ", ".join(untyped))
         _warn_of_unknown(ids, [tables[0] for _, tables in plans])
         if not dry_run:
             for run in {*begun, *found.half_removed}:
@@ -80,9 +85,7 @@ def _with_type(listed: DataFrame, node_type: str | None, typed: bool, out: Place
 def _plan(found: Entry, ids: DataFrame) -> list[Erasure]:
     """One for each of the run's tables, the vectors first."""
     files = found.manifest.files or {}
-    tables = dict.fromkeys(
-        [*integrity.TABLES, *(name.partition("/")[0] for name in files if name.endswith(".parquet"))]
-    )
+    tables = dict.fromkeys([*TABLES, *(name.partition("/")[0] for name in files if name.endswith(".parquet"))])
     plans = [Erasure(found.run.folder, name, ids) for name in tables]
     require(plans[0].hits < plans[0].rows, f"these are all the nodes of run {found.run.id}; delete that run instead")
     return plans
@@ -98,10 +101,15 @@ def _warn_of_unknown(ids: DataFrame, tables: list[Erasure]) -> None:
 
 
 def _unknown_folders(out: Place, runs: set[str], begun: list[Run]) -> list[str]:
-    """Those with Parquet files that belong to no run, such as a renamed one. A user's notes are no concern."""
+    """Those with Parquet files that belong to no run, such as a renamed or copied one."""
     folders = [out / "runs" / name for name in (out / "runs").names() if name not in runs]
     folders += [out / "checkpoints" / name for name in (out / "checkpoints").names() if Run(out, name) not in begun]
-    return [f"{folder} (not a run)" for folder in folders if any(name.endswith(".parquet") for name in folder.sizes())]
+    found = [folder for folder in folders if any(name.endswith(".parquet") for name in folder.sizes())]
+    beside = sorted(set(out.names()) - {"runs", "checkpoints", "leases", "LATEST"})
+    found += [out / name for name in beside if any(f"/{TABLES[0]}/" in f"/{path}" for path in (out / name).sizes())]
+    if beside:
+        log.warning("these are not psembed's, and were not cleaned: %s", ", ".join(beside))
+    return [f"{folder} (not a run)" for folder in found]
 
 
 def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame) -> None:

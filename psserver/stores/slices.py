@@ -127,8 +127,8 @@ class SliceStore(Store):
         """Check the update, and return the call of the batch's kernel."""
         state, rate, decay = (self._rows, self._history), np.float32(update.rate), np.float32(opening.decay)
         if isinstance(batch, SoftmaxBatch):
-            arguments: tuple[Any, ...] = (*state, *batch[1:], *check_errors(batch, update))
-            return partial(ranking.adjust, *arguments, self._gain, rate)
+            arguments: tuple[Any, ...] = (*state, *batch[1:], *check_errors(batch, update), self._gain, rate)
+            return partial(ranking.adjust, *arguments)
         slots = EDGE_SLOTS if isinstance(batch, EdgeBatch) else NEGATIVES + 2 * opening.window
         logits = unpack(update.logits, np.uint8, "logits", batch.tokens.shape[-1] * slots)
         if isinstance(batch, EdgeBatch):

@@ -118,3 +118,28 @@ def test_pruning_needs_no_space(offline, out, monkeypatch):
         monkeypatch.setattr(LocalPlace, name, full)
     assert offline("prune", out, "--keep", 1).stdout == "n1\nn2\n"
     assert [run.name for run in (out / "runs").iterdir()] == ["n3"]
+
+
+def test_the_retry_of_an_old_run_does_not_take_the_place_of_a_lost_or_damaged_live_one(offline, out):
+    cut_short(out / "runs/n3/manifest.json")
+    publish(out, "n1", 1, keep=1)
+    assert latest(out).name == "n3"
+    (out / "LATEST").unlink()
+    with pytest.raises(InputError, match="no LATEST"):
+        publish(out, "n1", 1, keep=1)
+    assert list(statuses(offline, out)) == ["n1", "n2", "n3"]
+
+
+def test_a_first_run_that_could_not_write_latest_blocks_no_other(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "make_latest", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            publish(tmp_path, "first", 1)
+    publish(tmp_path, "second", 1)
+    assert latest(tmp_path).name == "second"
+
+
+def test_pruning_keeps_a_whole_run_to_fall_back_on(offline, out):
+    file = out / "runs/n2/embeddings/part.parquet"
+    file.write_bytes(file.read_bytes().replace(b"n2", b"n9"))
+    assert offline("prune", out, "--keep", 2).stdout == ""

@@ -83,8 +83,10 @@ def test_what_cannot_be_cleaned_is_named_after_the_rest_is_clean(erase, tmp_path
     lost, whole = stored(out, list("abc"), name="n1"), stored(out, list("abc"), name="n2")
     (lost / "manifest.json").unlink()
     shutil.copytree(whole, out / "runs/n2 (copy)")
+    shutil.copytree(whole, out / "backup")
     said = erase("b\n", code=2).splitlines()[-1]
     assert "run n1 (" in said
+    assert "backup (not a run)" in said
     assert "n2 (copy) (not a run)" in said
     assert nodes(whole) == {"a", "c"}
 
