@@ -24,11 +24,7 @@ class Pieces(NamedTuple):
 
 # Gives a lane's pieces, in runs that are always the same, from the run that holds a position on.
 Feed = Callable[[int], Iterator[Pieces]]
-
-
-class LaneResult(NamedTuple):
-    tokens: int
-    curve: np.ndarray
+LossCurve = np.ndarray  # as `skipgram.loss.empty_curve` makes it
 
 
 class Pace(Protocol):
@@ -57,17 +53,17 @@ class BaseLane(ABC, Generic[P]):
     number: int
     lanes: int
 
-    def train(self, tier: Tier, feed: Feed, end: int) -> LaneResult:
+    def train(self, tier: Tier, feed: Feed, end: int) -> LossCurve:
         """Train on the feed's pieces, whose positions are below `end`.
 
         After a failover or in a retried task, this goes on from the slice that is furthest behind. The others skip
-        what they have trained, so a copy that took over makes up the updates that it had missed. The lane ends only
+        what they have trained, so a replica that took over makes up the updates that it had missed. The lane ends only
         when every replica has its updates, since nothing would make them up later.
         """
-        watch, reached, tokens = self._watch(), 0, 0
+        watch, reached = self._watch(), 0
 
         def attempt(routes: Routes) -> bool:
-            nonlocal reached, tokens
+            nonlocal reached
             before, update = reached, None
             try:
                 position = session.connect(routes)
@@ -75,8 +71,7 @@ class BaseLane(ABC, Generic[P]):
                     replies = session.exchange(update, self._message(batch))
                     progress = (self.round + batch.position / end) / self.rounds
                     update = self._update(batch, replies, progress, watch)
-                    if batch.position >= reached:
-                        reached, tokens = batch.position + len(batch.lengths), tokens + len(batch.tokens)
+                    reached = max(reached, batch.position + len(batch.lengths))
                 session.exchange(update, None)
                 session.flush(routes)
             except TryAgainError:
@@ -89,7 +84,7 @@ class BaseLane(ABC, Generic[P]):
             while not tier.retrying(self.store, attempt):
                 tier.refresh()
         watch.check()
-        return LaneResult(tokens, watch.curve)
+        return watch.curve
 
     def _batches(self, runs: Iterator[Pieces], start: int) -> Iterator[Pieces]:
         size = self.schedule.batch_tokens(self.lanes)

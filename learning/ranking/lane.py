@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psembed.learning.lanes import BaseLane, LaneResult, Pieces
+from psembed.learning.lanes import BaseLane, LossCurve, Pieces
 from psembed.learning.ranking.recipe import RankingSchedule
 from psembed.learning.ranking.targets import Targets
 from psembed.learning.skipgram.loss import LossWatch, diverged
@@ -39,7 +39,7 @@ class RankingLane(BaseLane[RankingSchedule]):
         """The positions set aside for a chunk, in which each type of target may leave one short piece."""
         return self.chunk + int(np.count_nonzero(self.targets.counts)) - 1
 
-    def run(self, tier: Tier) -> LaneResult:
+    def run(self, tier: Tier) -> LossCurve:
         graph, share = GraphClient(tier, self.graph), self.round * self.lanes + self.number
         first, end = (self.pieces * k // (self.rounds * self.lanes) for k in (share, share + 1))
 

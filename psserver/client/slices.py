@@ -74,9 +74,5 @@ class SlicesClient:
     def progress(self) -> pb.SliceProgress:
         return self.tier.on_primaries(self.store, "Slices/Progress", {0: lambda route: route}, pb.SliceProgress)[0]
 
-    def flush(self) -> None:
-        """Return once every copy holds all training so far."""
-        self._on_each("Replication/Flush", lambda route: route, Empty)
-
     def _on_each(self, rpc: str, make: MakeRequest, reply: type[Reply]) -> list[Reply]:
         return self.tier.on_primaries(self.store, rpc, dict.fromkeys(range(len(self._columns)), make), reply)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pyspark import TaskContext
 
-from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.lanes import LossCurve, Pieces
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.recipe import Recipe
@@ -45,7 +45,7 @@ class Focus:
         """Of a cold run's tokens."""
         return self.walks / self.cold.total + 3 * self.triples / self.cold_tokens
 
-    def train_lane(self, tier: Tier, lane: Lane, nodes: np.ndarray, need: np.ndarray) -> LaneResult:
+    def train_lane(self, tier: Tier, lane: Lane, nodes: np.ndarray, need: np.ndarray) -> LossCurve:
         """`nodes` are this lane's part of those that changed."""
         cold, graph, walker = self.cold, GraphClient(tier, self.cold.store), self.cold.walker
         share, order = lane.round * lane.lanes + lane.number, np.argsort(nodes)
@@ -94,10 +94,10 @@ class FocusedWalks:
     def positions(self, lane: Lane) -> int:
         return int(self.focus.walks + self.focus.triples) * self.focus.cold.pieces_each(lane) // lane.rounds
 
-    def train_round(self, lane: Lane) -> list[LaneResult]:
+    def train_round(self, lane: Lane) -> list[LossCurve]:
         focus = self.focus
 
-        def work(batches: Batches) -> LaneResult:
+        def work(batches: Batches) -> LossCurve:
             rows, context = [[column.to_numpy() for column in batch.columns] for batch in batches], TaskContext.get()
             assert context
             nodes, need = map(np.concatenate, zip([np.zeros(0, np.int32), np.zeros(0)], *rows, strict=True))

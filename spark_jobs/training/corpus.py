@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from pyspark.sql import SparkSession
 
-from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.lanes import LossCurve, Pieces
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.schedule import cut_into_pieces, piece_counts
@@ -29,7 +29,7 @@ class LaneWork(Protocol):
     def positions(self, lane: Any) -> int:
         """The sum of the positions at which the lanes of this lane's round end."""
 
-    def train_round(self, lane: Any) -> list[LaneResult]:
+    def train_round(self, lane: Any) -> list[LossCurve]:
         """Run every lane of this lane's round, as one Spark job."""
 
 
@@ -63,14 +63,14 @@ class GraphWalks:
     def positions(self, lane: Lane) -> int:
         return self.total * self.pieces_each(lane) // lane.rounds
 
-    def train_round(self, lane: Lane) -> list[LaneResult]:
-        def work(number: int) -> LaneResult:
+    def train_round(self, lane: Lane) -> list[LossCurve]:
+        def work(number: int) -> LossCurve:
             with self.link.connect() as tier:
                 return self.train_lane(tier, replace(lane, number=number))
 
         return run_tasks(SparkSession.active(), lane.lanes, work)
 
-    def train_lane(self, tier: Tier, lane: Lane) -> LaneResult:
+    def train_lane(self, tier: Tier, lane: Lane) -> LossCurve:
         graph, each, chunk = GraphClient(tier, self.store), self.pieces_each(lane), self.walker.chunk
         share = lane.round * lane.lanes + lane.number
         first, end = (self.total * k // (lane.rounds * lane.lanes) for k in (share, share + 1))

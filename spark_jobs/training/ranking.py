@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pyspark.sql import DataFrame, SparkSession
 
-from psembed.learning.lanes import LaneResult
+from psembed.learning.lanes import LossCurve
 from psembed.learning.ranking.lane import RankingLane
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.slices import SlicesClient
@@ -71,8 +71,8 @@ class RankingWork:
     def positions(self, lane: RankingLane) -> int:
         return lane.pieces * lane.stride // (lane.chunk * lane.rounds)
 
-    def train_round(self, lane: RankingLane) -> list[LaneResult]:
-        def work(number: int) -> LaneResult:
+    def train_round(self, lane: RankingLane) -> list[LossCurve]:
+        def work(number: int) -> LossCurve:
             with self.link.connect() as tier:
                 return replace(lane, number=number).run(tier)
 

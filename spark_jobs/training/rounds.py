@@ -71,12 +71,12 @@ class Rounds:
                 lanes = schedule.lanes(workers)
                 prepare(slices, schedule)
                 self._lane = make_lane(self.store, schedule, number, rounds, 0, lanes)
-                results = self.corpus.train_round(self._lane)
+                curves = self.corpus.train_round(self._lane)
                 seen = slices.progress()  # the slices count the tokens, since a retried task sees only the rest
                 peak = max(peak, seen.peak_sessions)
                 cursor["round"] = number + 1
                 cursor["tokens"] += seen.tokens
-                cursor["curve"] = np.sum([cursor["curve"], *(result.curve for result in results)], axis=0).tolist()
+                cursor["curve"] = np.sum([cursor["curve"], *curves], axis=0).tolist()
                 if self.checkpoints.due():
                     self.checkpoints.save(export.pull_rows(self.link, self.store, slices.nodes), cursor)
         losses = mean_losses(np.array(cursor["curve"]))

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError
-from psembed.learning.lanes import LaneResult, Pieces
+from psembed.learning.lanes import LossCurve, Pieces
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
 from psembed.learning.skipgram.schedule import piece_length
@@ -88,10 +88,10 @@ class Sequences:
     def positions(self, lane: Lane) -> int:
         return self._pieces // lane.rounds
 
-    def train_round(self, lane: Lane) -> list[LaneResult]:
+    def train_round(self, lane: Lane) -> list[LossCurve]:
         link = self.link
 
-        def work(batches: Batches) -> LaneResult:
+        def work(batches: Batches) -> LossCurve:
             tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.int64)]
             for batch in batches:
                 tokens.append(batch[0].flatten().to_numpy())

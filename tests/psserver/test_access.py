@@ -158,8 +158,8 @@ def test_a_server_reports_its_health_and_metrics_and_drains_on_sigterm():
                     tier.retrying(slices.store, session.connect)
                     session.exchange(None, Batch(tokens=bytes(8), lengths=b"\2\0", ranges=bytes(4)))
                     session.exchange(Update(logits=bytes(68), rate=0.1), None)
-                assert metric("psembed_replication_lag_seconds") > 0
-                slices.flush()
+                    assert metric("psembed_replication_lag_seconds") > 0
+                    session.flush(tier.routes(slices.store))
                 assert metric("psembed_replication_lag_seconds") == 0
                 before = slices.read(np.arange(1000))[0]
                 assert metric('psembed_calls_total{method="ReadRows",status="OK"}') == 1

@@ -50,7 +50,7 @@ class Trainer:
     def run(self, steps=RECIPE.propagation_steps):
         self.start.from_random(lambda work: work(self.tier, np.arange(self.nodes)), steps, None)
         with ThreadPoolExecutor(self.lanes) as pool:
-            self.results = list(pool.map(self.lane, range(self.lanes)))
+            self.curves = list(pool.map(self.lane, range(self.lanes)))
         return self.vectors()
 
     def vectors(self):
@@ -66,8 +66,8 @@ def test_any_shape_learns_the_communities_and_leaves_the_last_column_free(job, d
     vectors = trainer.run(steps=1)
     assert agreement(range(800), vectors) > 0.9
     assert not vectors[:, -1].any()
-    assert sum(result.tokens for result in trainer.results) == 120 * RECIPE.piece_tokens
-    losses = mean_losses(sum(result.curve for result in trainer.results))
+    assert trainer.slices.progress().tokens == 120 * RECIPE.piece_tokens
+    losses = mean_losses(sum(trainer.curves))
     assert losses[-1] < 0.9 * losses[0]
 
 

@@ -37,7 +37,7 @@ class Trainer:
 
     def run(self):
         with ThreadPoolExecutor(self.lanes) as pool:
-            self.results = list(pool.map(self.lane, range(self.lanes)))
+            self.curves = list(pool.map(self.lane, range(self.lanes)))
         return self.vectors()
 
     def vectors(self):
@@ -53,8 +53,8 @@ ARCS = both_ways(communities(800, outside=0.15))
 def test_any_shape_learns_the_communities(job, dim, slices, length, window):
     trainer = Trainer(job, ARCS, 2, dim, slices, length, window, walks=max(1, 250 // length))
     assert agreement(range(800), trainer.run()) > 0.9
-    assert sum(result.tokens for result in trainer.results) == trainer.corpus.total * length
-    losses = mean_losses(sum(result.curve for result in trainer.results))
+    assert trainer.slices.progress().tokens == trainer.corpus.total * length
+    losses = mean_losses(sum(trainer.curves))
     assert losses[-1] < 0.9 * UNTRAINED
 
 

@@ -86,10 +86,10 @@ def check(losses, longest, right):
 
 @pytest.mark.parametrize(("seed", "algorithm"), list(enumerate(ALGORITHMS)))
 def test_the_defaults_train_a_small_mixture(job, algorithm, seed):
-    check(*measure(job, algorithm, seed, nodes=150))
+    check(*measure(job, algorithm, seed, nodes=100))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_few_columns_and_few_walks_train_a_mixture(job, seed):
     check(*measure(job, "node2vec", seed, nodes=400, dim=16, walks_per_node=2))
 

@@ -39,8 +39,9 @@ def test_a_node_is_nearest_to_one_of_its_component_or_role(run, algorithm):
     assert np.mean(report(out)["training"]["loss_curve"][-5:]) < 0.8 * UNTRAINED
 
 
-def test_hope_scores_edges_above_pairs_from_different_components(run):
-    table = pq.read_table(latest(run("hope")) / "embeddings").sort_by("id")
+@pytest.mark.parametrize("algorithm", ["hope", "ranking"])
+def test_edges_score_above_pairs_from_different_components(run, algorithm):
+    table = pq.read_table(latest(run(algorithm)) / "embeddings").sort_by("id")
     source, target = (np.array(table[name].to_pylist()) for name in ("source", "target"))
     scores = source @ target.T
     assert np.mean(scores[tuple(EDGES.T)] > np.quantile(scores[COMPONENTS[:, None] != COMPONENTS], 0.99)) > 0.9
