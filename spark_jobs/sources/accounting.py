@@ -30,7 +30,7 @@ BAD = {  # what such a row has, and what to do
     ),
     "invalid_json": ("something other than one JSON object", ""),
     "punctuated_list": ("punctuation between ids", "separate all ids alike, and name a separator with --delimiter"),
-    "no_list": ("no list of ids or labels", 'write a list like ["a", "b"]'),
+    "no_list": ("no list of ids or labels that can be parsed", 'check its syntax; a list is like ["a", "b"]'),
     "empty_step": ("a null or empty id", ""),
     "wrong_types": ("types that do not match its ids", ""),
     "outside_matrix": ("a row or column outside the matrix", ""),

@@ -128,7 +128,9 @@ def detect_dialect(head: Head, settings: SourceSettings, subject: Subject) -> Di
     if header is None and (header := bool(asked) or _has_header(first, rest, subject)) is None:
         raise header_question(head.name, first, subject)
     if header:
-        positions = _is_numbering(first) and not (settings.header and (settings.src or settings.dst))
+        # pandas' numbers and a spreadsheet's title are skipped, and leave the columns without names.
+        nameless = _is_numbering(first) or (subject is EDGES and len(first) > 1 and not any(first[1:]))
+        positions = nameless and not (settings.header and (settings.src or settings.dst))
         columns = None if positions and subject.guess_header else (first[0].lstrip("#% "), *first[1:])
         return Dialect(delimiter, len(first), columns, lines[0], None, skipped, rest)
     if settings.delimiter is None:

@@ -47,9 +47,9 @@ def read_live_rows(systems: FileSystems, root: str, parts: list[str]) -> tuple[D
     if keys:  # the log has their values, and the folders need not
         typed = actions.schema.field("partition").type
         values = {"path": pa.array(paths)}
-        for position, key in enumerate(keys):
-            field = typed.field(position)
-            values[f"c{schema.names.index(key)}"] = pa.array([one["partition"][field.name] for one in live], field.type)
+        for position in map(schema.names.index, keys):
+            field = typed.field(schema[position].name)
+            values[f"c{position}"] = pa.array([one["partition"][field.name] for one in live], field.type)
         path = F.regexp_replace(F.url_decode(F.replace("uri", F.lit("+"), F.lit("%2B"))), ":///", ":/")
         rows = rows.join(F.broadcast(spark.createDataFrame(pa.table(values))), path == F.col("path"), "left")
         rows = rows.where(F.assert_true(F.isnotnull("path"), F.concat(F.lit("no log entry for "), "uri")).isNull())

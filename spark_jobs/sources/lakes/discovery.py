@@ -22,7 +22,7 @@ def open_lake_tables(systems: FileSystems, listing: Listing) -> list[Table]:
         return []
     matches = [_real(match) for match in listing.matches]
     folders = {folder for path in (*files, *matches) for folder in _folders_above(path)}
-    folders |= set(matches) - set(files)
+    folders |= {_real(match) for match in set(listing.matches) - set(listing.files)}
     roots = {folder: kind for folder, kind in systems.each(lambda at: _kind(systems, at), sorted(folders)) if kind}
     if not roots:
         return []

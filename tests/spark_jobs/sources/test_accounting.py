@@ -42,12 +42,14 @@ def test_bad_rows_are_refused_with_counts_and_samples(spark, read, mixed):
     assert spark.sparkContext._jsc.getPersistentRDDs().size() <= cached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ["a,b,-1", "a,b,", "a,b,NaN", "a,b,Inf"])
 def test_a_bad_weight_is_not_taken_for_a_header(read, write, row):
     with pytest.raises(InputError, match=rf"1 row has a .*weight.*\(first: {row}\)"):
         read(write(row), bad_rows="drop")
 
 
+@pytest.mark.slow
 def test_bad_values_in_a_typed_table(spark, read):
     frame = spark.sql(
         "select * from values (1, 2, 1d), (1, null, 1d), (1, 2, double('nan')), (1, 2, null), (1, 2, double('inf')) "
@@ -69,6 +71,7 @@ def test_a_plain_table_takes_one_job(spark, write):
     assert len(context._jsc.sc().statusTracker().getJobIdsForTag("one-read")) == 1
 
 
+@pytest.mark.slow
 def test_public_graphs_have_their_published_counts(read, data):
     ratings = read(str(data / "movietweetings/edges.tsv.gz"), src_type="user", dst_type="movie").edges
     assert (len(ratings), sum(edge[2] == 0 for edge in ratings)) == (100_000, 12)

@@ -33,6 +33,7 @@ def test_every_spelling_gives_the_same_graph(read, write, name, content):
     assert (table.edges, table.rows_read, table.weighted) == (GRAPH, 2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_tables_come_back_as_written(read, write, seed):
     draw = random.Random(seed)
@@ -76,6 +77,7 @@ def test_snap(read, write):
     assert (table.edges, table.dropped) == ([("0", "1", 1.0), ("1", "2", 1.0)], {})
 
 
+@pytest.mark.slow
 def test_konect(read, write):
     table = read(write("% sym positive\n% 2 3 3\n1 2  4\t1100000000\n2 3 1 1200000000\n", "out.net"))
     assert table.edges == [("1", "2", 4.0, 1.1e9), ("2", "3", 1.0, 1.2e9)]
@@ -98,6 +100,7 @@ def test_part_files_are_matched_by_their_own_headers(read, write, tmp_path):
         read(str(tmp_path / "parts"))
 
 
+@pytest.mark.slow
 def test_a_header_of_unknown_words_is_noticed_by_touching_no_edge(read, write):
     ring = "".join(f"{a}{a},{b}{b}\n" for a, b in zip("abcdefghijkl", "bcdefghijkla", strict=True))
     with pytest.raises(InputError, match="--no-header"):
@@ -106,6 +109,7 @@ def test_a_header_of_unknown_words_is_noticed_by_touching_no_edge(read, write):
     assert read(write("mentor,aa\n" + ring)).rows_read == 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -135,6 +139,7 @@ def test_refusals_name_the_cause(read, write, content, message):
         read(write(content))
 
 
+@pytest.mark.slow
 def test_flags_give_columns_their_roles(read, write):
     path = write("1 2 5 1082040961\n")
     assert read(path, src="2", dst="1", weight="3", time="4").edges == [("2", "1", 5.0, 1082040961.0)]
@@ -150,6 +155,7 @@ def test_flags_give_columns_their_roles(read, write):
         read(write("src,dst,w2\nx,y,1\n"), weight="wieght")
 
 
+@pytest.mark.slow
 def test_decimal_commas_are_read_on_request(read, write):
     path = write("a;b;1,5\nb;c;1.234,5\nc;d;2.000\nd;e;0.5\n")
     with pytest.raises(InputError, match="--decimal-comma"):
@@ -158,12 +164,14 @@ def test_decimal_commas_are_read_on_request(read, write):
     assert ([edge[2] for edge in table.edges], table.dropped) == ([1.5, 1234.5, 2000], {"unreadable_weight": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["ISO-8859-1", "windows-1252", "UTF-16"])
 def test_other_encodings_are_read_on_request(read, write, encoding):
     path = write('src\tdst\r\nJosé\t"b ""c"""\r\n\r\nb\tc\r\n'.encode(encoding))
     assert read(path, encoding=encoding).edges == [("José", 'b "c"', 1.0), ("b", "c", 1.0)]
 
 
+@pytest.mark.slow
 def test_text_that_cannot_be_decoded_is_never_dropped(read, write):
     with pytest.raises(InputError, match=r"1 row has bytes that are not text.*--encoding"):
         read(write(PAST_THE_HEAD.encode() + b"Jos\xe9,1\n"), bad_rows="drop")
@@ -172,6 +180,7 @@ def test_text_that_cannot_be_decoded_is_never_dropped(read, write):
             read(write("a,b\n"), encoding=encoding)
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_quoted_field_never_becomes_an_edge(read, write):
     text = 'src,dst,review\na,b,"Good.\nCheap, small, fast"\nb,c,fine\n'
     assert read(write(text), bad_rows="drop").edges == [("a", "b", 1.0), ("b", "c", 1.0)]
@@ -202,15 +211,18 @@ def test_a_large_plain_file_is_read_in_parallel(unusual_session, write):
     assert table.frame.rdd.getNumPartitions() > 10
 
 
+@pytest.mark.slow
 def test_an_edge_that_equals_the_header_of_pandas_is_kept(read, write):
     assert read(write("0,1\n1,2\n0,1\n"), header=True).edges == [("0", "1", 1.0), ("1", "2", 1.0)]
 
 
+@pytest.mark.slow
 def test_networkx_attributes_are_columns(read, write):
     text = "a b {'at': (1, 2), 'weight': np.float64(1.5)}\n# note\nb c {'note': 'x, y', 'weight': 2}\nc d {}\n"
     assert read(write(text)).edges == [*GRAPH, ("c", "d", 1.0)]
 
 
+@pytest.mark.slow
 def test_part_files_with_unusual_names_are_never_reversed(read, write):
     paths = write("caller,callee\n1,2\n", "a.csv"), write("callee,caller\n3,2\n", "b.csv")
     with pytest.raises(InputError, match="give --src and --dst the names"):
@@ -229,6 +241,7 @@ def test_bzip2(read, write):
     assert read(write(bz2.compress(b"a b 1.5\nb c 2\n"), "e.txt.bz2")).edges == GRAPH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [20, -20])
 def test_a_truncated_gzip_is_refused(read, write, unusual_session, kept):
     with pytest.raises(InputError, match=r"e\.csv\.gz cannot be read") as refusal:
@@ -236,6 +249,7 @@ def test_a_truncated_gzip_is_refused(read, write, unusual_session, kept):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", [",", "::", " "])
 def test_cutting_a_plain_line_gives_what_the_parser_would(spark, monkeypatch, delimiter):
     draw = random.Random(0)

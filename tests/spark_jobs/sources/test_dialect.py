@@ -38,6 +38,7 @@ def dialect(text, subject=EDGES, **settings):
         ("#spark,#python\n#python,#rust", ",", ["#spark", "#python"]),
         ("a,b,oops\nb,c,1", ",", ["a", "b", "oops"]),
         ("a,b,NaN\nc,d,1", ",", ["a", "b", "NaN"]),
+        ("Monthly report,,\n1,2,5\n2,3,5\n3,1,5", ",", ["1", "2", "5"]),
         ("0,1\n0,2\n1,2\n2,3", ",", ["0", "1"]),
         ("0,1,2\n0,2,1\n1,2,5\n2,3,1", ",", ["0", "1", "2"]),
         ('a,"b\nc"\nd,e', ",", ["a", "b c"]),

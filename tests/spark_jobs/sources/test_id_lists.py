@@ -15,12 +15,14 @@ def ids_in(spark, path, encoding="UTF-8", known=None, strict=False):
     return ids
 
 
+@pytest.mark.slow
 def test_the_type_column_counts(spark, write):
     assert ids_in(spark, CASES / "erase_typed.csv") == [("5", "user"), ("7", "user")]
     with pytest.raises(InputError, match="1 row has a node without a type"):
         ids_in(spark, write("id,type\n5,user\n7,\n"))
 
 
+@pytest.mark.slow
 def test_the_header_of_a_pandas_series_is_a_question_whose_answers_work(spark, write):
     known, text = [0, 45, 47], (CASES / "erase_series.csv").read_text()
     with pytest.raises(InputError, match="may be the header that pandas writes"):
@@ -36,17 +38,20 @@ def test_a_line_that_is_a_node_is_taken_as_written(spark, write, text):
     assert ids_in(spark, write(text), known=known, strict=True) == [" pad ", "# x", "node"]
 
 
+@pytest.mark.slow
 def test_a_second_erasure_does_not_fall_on_the_trimmed_id(spark, write):
     with pytest.raises(InputError, match="no node has the id ' pad ', but one has 'pad'"):
         ids_in(spark, write(" pad \n"), known=["pad"], strict=True)
     assert ids_in(spark, write("45 \n"), known=[45], strict=True) == ["45"]
 
 
+@pytest.mark.slow
 def test_a_line_is_an_id_whatever_it_holds(spark, write):
     text = '\ufeff007\r\n7\r\n\r\n# a comment\r\n#tag\r\n New York \r\nDoe, J.\r\n"a ""b"""\r\nnull\r\n北京\r\n7'
     assert ids_in(spark, write(text)) == ["#tag", "007", "7", "Doe, J.", "New York", 'a "b"', "null", "北京"]
 
 
+@pytest.mark.slow
 def test_a_table_gives_its_id_column(spark, write, tmp_path):
     assert ids_in(spark, write("score;ID\n0,5;São\n;\n1;b\n".encode("utf-16")), "UTF-16") == ["São", "b"]
     assert ids_in(spark, write('\ufeff"ID"\r\n"Doe, J."\r\nnode\r\n')) == ["Doe, J.", "node"]
@@ -55,6 +60,7 @@ def test_a_table_gives_its_id_column(spark, write, tmp_path):
     assert ids_in(spark, tmp_path / "ids.parquet") == ["9007199254740993"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [

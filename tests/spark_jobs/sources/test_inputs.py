@@ -8,6 +8,7 @@ import pytest
 from pyarrow import orc, parquet
 
 from psembed.errors import InputError
+from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
 from psembed.spark_jobs.sources.inputs import open_inputs
 from psembed.spark_jobs.sources.settings import SourceSettings
 
@@ -25,12 +26,14 @@ def test_columnar_files_keep_their_id_type(read, tmp_path, save):
     assert read(str(tmp_path / "edges")).edges == BIG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zlib", "snappy", "zstd"])
 def test_orc_is_known_without_an_extension(read, tmp_path, compression):
     orc.write_table(arrow([(i, i * i, 1.0) for i in range(500)]), tmp_path / "000000_0", compression=compression)
     assert read(str(tmp_path)).rows_read == 500
 
 
+@pytest.mark.slow
 def test_parquet_from_pandas_with_nanosecond_times(read, tmp_path):
     frame = pd.DataFrame({"src": ["a"], "dst": ["b"], "time": pd.to_datetime(["2024-01-02"]).as_unit("ns")})
     frame.to_parquet(tmp_path / "e.parquet")
@@ -52,6 +55,16 @@ def test_nanosecond_times_stay_times(spark, tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_predict_carries_nanosecond_times_as_times(spark, tmp_path):
+    times = pd.to_datetime(["2024-01-02 03:04:05.678"]).as_unit("ns")
+    pd.DataFrame({"id": ["a"], "seen": times}).to_parquet(tmp_path / "e.parquet")
+    tables = open_examples(spark, [str(tmp_path)], SourceSettings())
+    with read_examples(tables, Columns(["id"], {}, {}, {"carried": "seen"}), SourceSettings()) as examples:
+        assert examples.rows.toArrow()["carried"].to_pylist() == list(times)
+
+
+@pytest.mark.slow
 def test_an_unused_column_never_matters(read, tmp_path):
     for part, (src, extra) in enumerate([(pa.int32(), pa.array([1], pa.time64("us"))), (pa.int64(), ["x"])]):
         columns = {"src": pa.array([part], src), "dst": [9], "extra": extra, "half": pa.array([1.0]).cast("float16")}
@@ -66,12 +79,14 @@ def test_partition_values_that_are_plain_integers_stay_so(read, write, tmp_path)
     assert read(str(tmp_path)).edges == [(1, 7, 1.0)]
 
 
+@pytest.mark.slow
 def test_float_ids_are_noticed_across_formats(read, write, tmp_path):
     parquet.write_table(arrow([(1, 2, 3.0)]), tmp_path / "a.parquet")
     with pytest.raises(InputError, match="would never match"):
         read(str(tmp_path / "a.parquet"), write('{"src": 2.0, "dst": 3.0, "weight": 1}', "b.jsonl"))
 
 
+@pytest.mark.slow
 def test_a_column_that_only_some_part_files_have_is_not_overlooked(read, tmp_path):
     parquet.write_table(arrow([(2, 1)], ["dst", "src"]), tmp_path / "0.parquet")
     parquet.write_table(arrow([(2, 3, 0.5)]), tmp_path / "1.parquet")
@@ -79,6 +94,7 @@ def test_a_column_that_only_some_part_files_have_is_not_overlooked(read, tmp_pat
     assert (table.edges, table.dropped) == ([(2, 3, 0.5)], {"unreadable_weight": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "expected"),
     [
@@ -99,6 +115,7 @@ def test_catalog_table_with_awkward_names(unusual_session, read):
     unusual_session.catalog.dropTempView("links")
 
 
+@pytest.mark.slow
 def test_json_lines(read, write):
     lines = [
         '\ufeff{"from": 9007199254740993, "to": "007", "extra": {"a": [1]}}',
@@ -114,6 +131,7 @@ def test_json_lines(read, write):
     assert read(path, bad_rows="drop", weight="none").edges[0] == ("9007199254740993", "007", 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["csv", "parquet", "jsonl"])
 def test_a_partition_column_can_be_the_time(read, write, tmp_path, format):
     for day, (src, dst) in enumerate(["ab", "bc", "cd"], 1):
@@ -126,6 +144,7 @@ def test_a_partition_column_can_be_the_time(read, write, tmp_path, format):
     assert [edge[3] for edge in read(f"file://{tmp_path}/events/dt=*-0[12]").edges] == [JAN_2 - 86400, JAN_2]
 
 
+@pytest.mark.slow
 def test_paths_that_a_shell_expanded_are_read_as_one_input(read, write, tmp_path):
     parts = [write(f"{day},0\n", f"events/dt=2024-01-{day:02}/part.csv") for day in range(1, 4)]
     table = read(*(str(Path(part).parent) for part in parts[1:]))
@@ -136,6 +155,7 @@ def test_paths_that_a_shell_expanded_are_read_as_one_input(read, write, tmp_path
         read(*parts, str(tmp_path / "absent.csv"))
 
 
+@pytest.mark.slow
 def test_several_inputs_in_several_formats(read, write, tmp_path):
     parquet.write_table(arrow([(1, 2, 3.0)]), tmp_path / "a.parquet")
     paths = [str(tmp_path / "a.parquet"), write("target,source,weight\n1,x,2\n")]
@@ -146,6 +166,7 @@ def test_several_inputs_in_several_formats(read, write, tmp_path):
         read(paths[1], str(tmp_path / "*.csv"))
 
 
+@pytest.mark.slow
 def test_matrix_market(read, write, unusual_session):
     table = read(write("%%MatrixMarket matrix coordinate pattern symmetric\n% note\n3 3 2\n2 1\n3 2\n", "m.mtx"))
     assert (table.edges, table.symmetric, table.weighted) == ([("2", "1", 1.0), ("3", "2", 1.0)], True, False)
@@ -156,6 +177,7 @@ def test_matrix_market(read, write, unusual_session):
     assert table.edges[-2:] == [("1", "1", 0.5, "row", "column"), ("2", "3", 2000.0, "row", "column")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -171,6 +193,7 @@ def test_matrices_that_are_not_whole_graphs_are_refused(read, write, content, me
         read(write(f"%%MatrixMarket matrix {content}", "m.mtx"))
 
 
+@pytest.mark.slow
 def test_adjacency_lists_are_read_on_request(read, write):
     hub = " ".join(map(str, range(20_000)))
     table = read(write(f"hub {hub}\n# note\n1  2\t3 \n\n4\n", "g.adjlist"), format="adjacency")
@@ -201,6 +224,7 @@ def test_bad_queries_are_refused_in_one_line(read, settings, message):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_bad_paths_are_refused_in_one_line(read, write, tmp_path):
     (tmp_path / "nothing").mkdir()
     write("{}", "delta/_delta_log/0.json")

@@ -22,6 +22,7 @@ def test_text(spark, tmp_path, text):
     assert pairs(spark, tmp_path / "labels.txt") == PAIRS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -34,6 +35,7 @@ def test_lists_of_labels_in_text(spark, write, text):
     assert pairs(spark, write(text)) == PAIRS
 
 
+@pytest.mark.slow
 def test_a_range_is_one_label(spark, write):
     assert pairs(spark, write("node\tlabel\n1\t[0, 10]\n")) == [("1", "[0, 10]")]
 

@@ -87,14 +87,21 @@ def test_delta_partition_values_and_added_columns_come_from_the_log(read, tmp_pa
     assert read(str(root / "dst=007"), bad_rows="drop").edges == [("y", "007", 2.0)]
 
 
+@pytest.mark.slow
+def test_delta_partitions_in_another_order_than_the_columns(read, tmp_path):
+    write_deltalake(tmp_path, ROWS.append_column("weight", [[5, 6, 7]]), partition_by=["dst", "src"])
+    assert read(str(tmp_path / "dst=[23]")).edges == [(1, 2, 5.0), (2, 3, 6.0)]
+
+
+@pytest.mark.slow
 def test_delta_columns_are_found_by_their_physical_names(read, tmp_path):
-    """`src` and `dst` have swapped names, and `dt` is in no folder's."""
+    """`src` and `dst` have swapped names, one was widened, and `dt` is in no folder's."""
     parquet.write_table(ROWS, tmp_path / "0.parquet")
     fields = [
         {"name": name, "type": kind, "nullable": True}
         | {"metadata": {"delta.columnMapping.id": number, "delta.columnMapping.physicalName": physical}}
         for number, (name, kind, physical) in enumerate(
-            [("dst", "integer", "src"), ("src", "long", "dst"), ("dt", "date", "p")], 1
+            [("dst", "long", "src"), ("src", "long", "dst"), ("dt", "date", "p")], 1
         )
     ]
     metadata = logged(DELTA, "metaData") | {
@@ -106,6 +113,7 @@ def test_delta_columns_are_found_by_their_physical_names(read, tmp_path):
     assert read(str(tmp_path)).edges == [(n + 1, n, 1.0, 1704067200) for n in (1, 2, 3)]
 
 
+@pytest.mark.slow
 def test_delta_features_that_change_rows_are_refused_by_name(read, tmp_path):
     write_deltalake(tmp_path, ROWS)
     commit(tmp_path, features("deletionVectors"))

@@ -50,6 +50,7 @@ def test_bounds_from_a_config_file_need_no_quotes():
     assert (period.since, period.until, period.half_life) == (MIDNIGHT, MIDNIGHT + 1, 14 * 86400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value", ["date'2024-03-10'", "timestamp'2024-03-10 00:00:00Z'", "timestamp_ntz'2024-03-10 00:00:00'", "20240310"]
 )
@@ -57,6 +58,7 @@ def test_typed_times_in_any_session_zone(unusual_session, read, value):
     assert read(sql=f"select 1 as src, 2 as dst, {value} as time").latest_time == MIDNIGHT
 
 
+@pytest.mark.slow
 def test_other_spellings_need_a_format(unusual_session, read, write):
     path = write(events(["10/03/2024 02:30"]))
     with pytest.raises(InputError, match=r"10/03/2024 02:30.*--time-format"):
@@ -71,6 +73,7 @@ def test_dates_in_a_file_without_a_header(read, write):
     assert read(write("a,b,2024-03-10\n")).edges == [("a", "b", 1.0, MIDNIGHT)]
 
 
+@pytest.mark.slow
 def test_half_life_counts_back_from_the_newest_row_or_until(read, write):
     path = write("src,dst,weight,time\na,b,8,2024-03-10\na,c,8,2024-03-08\na,d,8,1980-01-01\na,e,0,2024-03-10\n")
     assert [edge[2] for edge in read(path, half_life="1d").edges] == [8, 2, 1e-300, 0]
@@ -81,6 +84,7 @@ def test_steps_are_compared_as_plain_numbers(read, write):
     assert [edge[3] for edge in read(write(events([1, 2, 3])), since="2").edges] == [2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("times", "settings", "message"),
     [

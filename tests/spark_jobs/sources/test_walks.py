@@ -21,12 +21,14 @@ def test_parquet_keeps_id_type_and_types(spark, tmp_path):
     assert walks(spark, str(tmp_path)) == [([2**53 + 1, 2], ["user", "item"])]
 
 
+@pytest.mark.slow
 def test_a_sole_array_column_is_the_walk(spark, write):
     path = write('{"user": "u", "my.items": [1, 2]}\n{"user": "v", "my.items": []}\n', "w.jsonl")
     assert walks(spark, path) == [([1, 2],)]
     assert walks(spark, path, write("a b", "w.txt")) == [(["1", "2"],), (["a", "b"],)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
