@@ -47,6 +47,7 @@ class TrainingFigures(Record):
     length: float | None = None  # the median, before smoothing
     held_out_rmse: float | None = None
     changed: int | None = None
+    two_sided: bool = False  # no node is at both ends of edges
     share_of_cold: float | None = None
 
 
@@ -58,6 +59,21 @@ class Sample(Record):
     size: int
     map: list[NamedNode]
     neighbours: list[SampledNode]
+
+
+class MethodScores(Record):
+    recall: float
+    recall_error: float
+    ndcg: float
+    coverage: float
+
+
+class RankerFigures(Record):
+    held_out: int  # edges that the vectors did not train on
+    fitted_sources: int  # 0 for the fixed order
+    top: int
+    tested_sources: int = 0
+    scores: dict[str, MethodScores] = Field(default_factory=dict)  # by method, on edges that nothing trained on
 
 
 class Gate(Record):
@@ -84,6 +100,7 @@ class HistoryPoint(Record):
     norm: float | None = None
     auc: float | None = None
     cosine: float | None = None
+    recall: float | None = None
 
 
 class Report(InputSummary):
@@ -91,6 +108,7 @@ class Report(InputSummary):
     training: TrainingFigures
     tier: dict[str, int]
     held_out_edges: int = 0
+    ranker: RankerFigures | None = None
     sample: Sample | None = None
     gates: list[Gate] = Field(default_factory=list)
     forced: bool = False

@@ -65,6 +65,9 @@ class Algorithm(ABC):
     predicts_edges: ClassVar[bool] = True  # its vectors should tell edges from non-edges, so a refresh tests that
     # A weight is a rating, so 0 is an edge; edges lead one way; and without types, their ends are a user and an item.
     reads_ratings: ClassVar[bool] = False
+    # The run holds out edges, fits a ranker on them, and stores it with all the edges. The model's vectors score by
+    # their dot product, their last column is popularity, and its training figures say if the graph is `two_sided`.
+    fits_ranker: ClassVar[bool] = False
 
     summary: InputSummary
     fingerprint: int  # of the prepared input

@@ -45,6 +45,7 @@ class Ranking(Algorithm):
             require(self.dim > 1, "--algorithm ranking needs a --dim of 2, since one column holds popularity")
             return self
 
+    fits_ranker = True
     recipe: RankingRecipe
 
     @classmethod

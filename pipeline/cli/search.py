@@ -1,5 +1,7 @@
 """The commands that rank a published run's nodes in Spark."""
 
+from typing import Literal
+
 import click
 
 from psembed.errors import require
@@ -54,9 +56,13 @@ def lookalike(
 @command
 @click.argument("out")
 @click.option("--top", type=click.IntRange(1, MAX_TOP), default=10, show_default=True, help="How many for each node.")
-@click.option("--type", "node_type", help="Recommend to the nodes of this type (default: all).")
+@click.option("--type", "node_type", help="Recommend to the nodes of this type (default: all sources).")
 @click.option("--among", metavar="TYPE", help="Recommend nodes of this type (default: that of --type).")
-@click.option("--edges", multiple=True, metavar="PATH", help="The edges to leave out (default: the run's inputs).")
+@click.option("--sources", metavar="FILE", help="Recommend only to these ids. Unknown ones get the most popular.")
+@click.option("--candidates", metavar="FILE", help="Recommend only these ids.")
+@click.option("--by", type=click.Choice(["ranker", "vectors"]), help="The order (default: the run's ranker, if any).")
+@click.option("--reasons", is_flag=True, help="Add the source's neighbour that counted most for each pick.")
+@click.option("--edges", multiple=True, metavar="PATH", help="The edges to leave out (default: the run's own).")
 @click.option("--keep-edges", is_flag=True, help="Leave no edge out.")
 @click.option(
     "--recall",
@@ -74,6 +80,10 @@ def recommend(
     top: int,
     node_type: str | None,
     among: str | None,
+    sources: str | None,
+    candidates: str | None,
+    by: Literal["ranker", "vectors"] | None,
+    reasons: bool,
     edges: tuple[str, ...],
     keep_edges: bool,
     recall: float,
@@ -84,17 +94,20 @@ def recommend(
 ) -> None:
     """Give every node in OUT its best candidates, leaving out those that it has an edge to.
 
-    The edges are read with the run's own input settings, unless a flag says otherwise.
+    A run made with --algorithm ranking orders them by its ranker, and on a two-sided graph recommends destinations to
+    sources. Other edges are read with the run's own input settings, unless a flag says otherwise.
     """
     given = given_input(settings)
-    require(not (keep_edges and (edges or given)), "--keep-edges reads no edges, so it takes no --edges or input flag")
+    of_edges = edges or given.keys() - ({"encoding"} if sources or candidates else set())
+    require(not (keep_edges and of_edges), "--keep-edges reads no edges, so it takes no --edges or input flag")
+    require(not (reasons and by == "vectors"), "--reasons come from the ranker; leave out --by vectors")
     from psembed.pipeline.cli.printing import Destination
-    from psembed.pipeline.tasks import searching
+    from psembed.pipeline.tasks import recommending
     from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
     spark = spark_for(workers)
-    destination, vectors = Destination(spark, to), RunVectors(spark, out, run_id)
-    top = min(top, vectors.count(among or node_type))
-    destination.expect(vectors.count(node_type) * top)
-    known = None if keep_edges else searching.known_edges(vectors, edges, given)
-    searching.recommend(vectors, node_type, among or node_type, top, recall, known, destination)
+    wanted = recommending.Wanted(
+        top, recall, node_type, among, by, sources, candidates, reasons, edges, keep_edges, given
+    )
+    destination = Destination(spark, to)
+    recommending.recommend(RunVectors(spark, out, run_id), wanted, destination)

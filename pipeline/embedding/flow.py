@@ -14,6 +14,7 @@ from rich.console import Console
 from psembed.errors import PsembedError, require
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.embedding.ingest import Request, ingest
+from psembed.pipeline.embedding.ranker import add_ranker
 from psembed.pipeline.embedding.training import training_attempts
 from psembed.pipeline.refresh import checks, gates, previous_run
 from psembed.pipeline.refresh.alignment import align
@@ -51,8 +52,9 @@ def make_run(
             previous, settings = _begin(run, request, settings, began)
             # Each refresh in a row gets another seed, and so other walks.
             seed = (settings.seed + (previous.manifest.refreshes + 1 if previous else 0)) % 2**63
-            with open_context(spark, settings.model_copy(update={"seed": seed}), terminal) as context:
-                report, manifest = _build(context, request, run, previous, began)
+            seeded = settings.model_copy(update={"seed": seed})
+            with open_context(spark, seeded, terminal) as context, ExitStack() as cached:
+                report, manifest = _build(context, request, run, previous, began, cached)
             manifest.files = integrity.seal(run.folder)
             report.seconds, manifest.config = round(time.time() - began, 3), stored_config(settings)
             _publish(run, report, manifest, previous, request.refresh and settings.force, claim)
@@ -80,9 +82,9 @@ def _begin(run: Run, request: Request, settings: Settings, began: float) -> tupl
 
 
 def _build(
-    context: Context, request: Request, run: Run, previous: PreviousRun | None, began: float
+    context: Context, request: Request, run: Run, previous: PreviousRun | None, began: float, cached: ExitStack
 ) -> tuple[Report, Manifest]:
-    """Read, hold out, prepare, train, align, write and check. Only a refresh has a `previous` run."""
+    """Read, hold out, prepare, train, align, write, check, and fit any ranker. Only a refresh has a `previous` run."""
     spark, settings, warm, before = context.spark, context.settings, None, None
     check_shared(spark, run.checkpoints)
     if previous and previous.lends_state(settings):
@@ -92,7 +94,7 @@ def _build(
 
     with ExitStack() as prepared:
         with context.stage("ingest"):
-            algorithm, held, newest_edge = ingest(spark, request, settings, previous)
+            algorithm, held, newest_edge, split = ingest(spark, request, settings, previous, until=cached)
             prepared.enter_context(algorithm)
             share = sample_share(max(algorithm.summary.nodes, previous.manifest.nodes if previous else 0), settings.dim)
             wanted = held.nodes if held else NO_NODES
@@ -111,7 +113,7 @@ def _build(
 
     when = previous_run.data_time(settings, newest_edge, began)
     report = Report(**algorithm.summary.as_dict(), stages={}, training=model.training, tier=job.tier_figures())
-    report.held_out_edges = len(held.edges) if held else 0
+    report.held_out_edges = (len(held.edges) if held else 0) + (split.held if split else 0)
     report.nights = [HistoryPoint(run_id=run.id, data_time=when.data_time, nodes=report.nodes, edges=report.all_edges)]
     with context.stage("check"):
         seen = inspect(read_parquet(spark, run.folder / "embeddings"), list(model.vectors), share, wanted)
@@ -122,6 +124,8 @@ def _build(
             checks.check_against(report, seen, model, held, settings, previous, before)
             comparable = model.start != "cold" and previous.manifest.vectors == model.vectors and not previous.later
             _retain(spark, report, run, previous, settings, comparable)
+    if split and not seen.not_finite:
+        add_ranker(context, run, split, model, report, previous)
     if held:
         held.history.save(run.folder / HOLDOUT)
     report.stages = context.stage.figures

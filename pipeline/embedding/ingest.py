@@ -10,9 +10,11 @@ from pyspark.sql import DataFrame, SparkSession
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.algorithms.base import Algorithm
 from psembed.pipeline.algorithms.sequences import OwnSequences
+from psembed.pipeline.embedding.ranker import hold_out_for_ranker
 from psembed.pipeline.refresh.previous_run import PreviousRun, holdout_history, require_same_typing
 from psembed.pipeline.settings.schema import Settings
 from psembed.runs.report import InputSummary
+from psembed.spark_jobs.ranker.holdout import Split
 from psembed.spark_jobs.refresh.holdout import HeldOut, hold_out
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.sources.walks import read_walks
@@ -39,20 +41,29 @@ class Request(NamedTuple):
         )
 
 
+class Ingested(NamedTuple):
+    algorithm: Algorithm  # with its input prepared
+    held: HeldOut | None  # for a refresh's gates
+    newest_edge: float | None
+    split: Split | None  # for the ranker, if the algorithm fits one
+
+
 def ingest(
     spark: SparkSession,
     request: Request,
     settings: Settings,
     previous: PreviousRun | None = None,
     say: Callable[[str], None] = log.info,
-) -> tuple[Algorithm, HeldOut | None, float | None]:
-    """The algorithm with its input prepared, the edges that a refresh holds out, and the time of the newest edge."""
+    until: ExitStack | None = None,
+) -> Ingested:
+    """The ranker's edges stay cached `until` that stack closes."""
     algorithm: Algorithm
+    split = None
     if request.command == "train":
         algorithm = OwnSequences(read_walks(spark, request.inputs), ", ".join(request.inputs), settings)
         held = newest_edge = None
     else:
-        warm = previous and previous.lends_state(settings)
+        warm = previous if previous and previous.lends_state(settings) else None
         kind, held = ALGORITHMS[settings.algorithm], None
         with ExitStack() as cached:
             table = read_edges(spark, request.source, settings, ends_differ=kind.reads_ratings)
@@ -62,12 +73,14 @@ def ingest(
             if previous:
                 require_same_typing(table, table.typed or kind.reads_ratings, previous)
             table = kind.select_edges(table, settings)  # first, so that holding out leaves each node a usable edge
+            if kind.fits_ranker:
+                table, split = hold_out_for_ranker(table, settings, warm, until or cached)
             if request.refresh and settings.gate_holdout and kind.predicts_edges:
-                table, held = hold_out(table, settings.gate_holdout, holdout_history(previous if warm else None))
+                table, held = hold_out(table, settings.gate_holdout, holdout_history(warm))
             algorithm, newest_edge = kind(table, settings), table.latest_time
     for line in _describe(algorithm.summary):
         say(line)
-    return algorithm, held, newest_edge
+    return Ingested(algorithm, held, newest_edge, split)
 
 
 def _describe(summary: InputSummary) -> list[str]:

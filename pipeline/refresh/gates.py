@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from psembed.psserver.arrays import unit_rows
-from psembed.runs.report import Gate
+from psembed.runs.report import Gate, RankerFigures
 
 FEWEST_NODES, FEWEST_EDGES = 30, 100  # below which a mean cosine or an AUC is mostly noise
 LENGTH_FACTOR = 2.0  # by which the typical vector's length may change in one refresh
 ALIGNED_DRIFT = 3.0  # times --max-drift: a cold run differs from the last by its own randomness too
 RMSE_RISE = 0.05
+FEWEST_SOURCES, RECALL_ERRORS = 30, 3
 MOST_DEPARTED = 0.5
 
 
@@ -117,6 +118,18 @@ def auc_change(own: Scores, previous: Scores, limit: float) -> Gate:
         f"edges (standard error {error:.3f}); --max-auc-drop is {limit:g}"
     )
     return _gate("auc change", lead + 2 * error >= -limit, detail)
+
+
+def recall(own: RankerFigures, previous: RankerFigures | None) -> Gate:
+    if previous is None or min(own.tested_sources, previous.tested_sources) < FEWEST_SOURCES:
+        return skipped("recall", f"a recall needs {FEWEST_SOURCES} sources with held-out edges, in both runs")
+    now, then = own.scores["ranker"], previous.scores["ranker"]
+    allowed = RECALL_ERRORS * math.hypot(now.recall_error, then.recall_error)
+    detail = (
+        f"recall@{own.top} is {now.recall:.3f} on {own.tested_sources:,} sources with held-out edges, against the "
+        f"previous run's {then.recall:.3f}; it may fall by {allowed:.3f}, or {RECALL_ERRORS} standard errors"
+    )
+    return _gate("recall", now.recall >= then.recall - allowed, detail)
 
 
 def rmse(own: float, previous: float) -> Gate:

@@ -12,8 +12,8 @@ from psembed.errors import require
 from psembed.learning.metrics import scores
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.settings.schema import Settings
+from psembed.pipeline.tasks.recommending import top_k
 from psembed.pipeline.tasks.run_input import read_training_edges, reads_ratings, with_node_types
-from psembed.pipeline.tasks.searching import top_k
 from psembed.psserver.arrays import unit_rows
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.executors import check_shared
@@ -66,7 +66,8 @@ def _recommend(vectors: RunVectors, test: RankingTest, top: int) -> RankingScore
     if not test.sampled:
         log.warning("no recall is given: no test edge joins nodes that have training edges of its kind")
         return None
-    return test.score({"vectors": top_k(vectors, test.sources, test.among, top, test.seen)})
+    with top_k(vectors, test.sources, test.among, top, test.seen) as recommended:
+        return test.score(recommended)
 
 
 def _predict_links(vectors: RunVectors, links: Links) -> dict[str, Any]:

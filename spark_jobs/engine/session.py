@@ -52,6 +52,7 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
         "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
         "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC
+        "spark.sql.codegen.cache.maxEntries": "2000",  # a run compiles more classes than the default of 100
         "spark.sql.ui.explainMode": "simple",
         "spark.sql.execution.combineAdjacentAggregation": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",

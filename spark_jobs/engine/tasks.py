@@ -13,7 +13,8 @@ import pyarrow as pa
 from py4j.protocol import Py4JJavaError
 from pyspark import AccumulatorParam
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
 
 from psembed import errors
 from psembed.psserver.access import OPEN, Access
@@ -106,6 +107,14 @@ def partitions_for(spark: SparkSession, rows: float, rows_each: int = 2_000_000)
     """Enough partitions to use the cores, and to keep each one's rows within a task's memory."""
     cores = min(slots(spark), os.cpu_count() or 1) if runs_locally(spark) else slots(spark)
     return max(cores, math.ceil(rows / rows_each))
+
+
+def one_partition_each(spark: SparkSession, count: int) -> Column:
+    """An array of numbers that `repartition(count, ...)`, which goes by `hash`, puts in different partitions."""
+    if count == 1:
+        return F.array(F.lit(0))
+    numbers = spark.range(64 * count).groupBy(F.pmod(F.hash("id"), F.lit(count))).min("id").collect()
+    return F.lit([row[1] for row in numbers]).cast("array<long>")
 
 
 def slots(spark: SparkSession) -> int:

@@ -3,7 +3,7 @@
 Nodes appear here as the hashes of their keys. The edges are a sample of bounded size, so the driver may hold them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -84,8 +84,7 @@ def hold_out(table: EdgeTable, asked: float, earlier: HoldoutHistory = UNTRAINED
     if not count:
         return table, HeldOut(history, pairs, edges, edges)
     kept = rows.join(_listed(rows, pair=pairs), real & (_pair(src, dst) == F.col("pair")), "anti").select(columns)
-    rest = replace(table, rows=kept, rows_kept=table.rows_kept - count, dropped=table.dropped | {"held_out": count})
-    return rest, HeldOut(history, pairs, edges, _non_edges(rows, edges, found[first, 3]))
+    return table.holding_out(kept, count), HeldOut(history, pairs, edges, _non_edges(rows, edges, found[first, 3]))
 
 
 def shuffled_destinations(edges: np.ndarray, kinds: np.ndarray, random: np.random.Generator) -> np.ndarray:

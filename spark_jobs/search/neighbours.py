@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple, Self
 
-from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from psembed.learning.search.shard import Search
-from psembed.spark_jobs.engine.tasks import Batches, slots
+from psembed.spark_jobs.engine.tasks import Batches, one_partition_each, slots
 from psembed.spark_jobs.vectors.run_vectors import node_hash
 
 SHARD_BYTES = 512 << 20
@@ -65,7 +65,7 @@ class Neighbours:
                 pass
 
         kind = self._candidates.rows.schema["id"].dataType.simpleString()
-        partitions = _one_partition_each(self._spark, tasks)
+        partitions = one_partition_each(self._spark, tasks)
         found = (
             self._dealt_candidates()
             .unionByName(self._dealt_queries(), allowMissingColumns=True)
@@ -102,11 +102,3 @@ class Neighbours:
         seen = self._seen.withColumn("shard", F.pmod("other", F.lit(self._shards))).repartition("key", "shard")
         lists = seen.groupBy("key", "shard").agg(F.collect_set("other").alias("seen"))
         return queries.join(lists, ["key", "shard"], "left").withColumn("seen", F.coalesce("seen", none))
-
-
-def _one_partition_each(spark: SparkSession, count: int) -> Column:
-    """An array of numbers that `repartition(count, ...)`, which goes by `hash`, puts in different partitions."""
-    if count == 1:
-        return F.array(F.lit(0))
-    numbers = spark.range(64 * count).groupBy(F.pmod(F.hash("id"), F.lit(count))).min("id").collect()
-    return F.lit([row[1] for row in numbers]).cast("array<long>")

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 
@@ -49,6 +49,11 @@ class EdgeTable:
     dropped: dict[str, int]
     latest_time: float | None
     cached: list[DataFrame] = field(default_factory=list, repr=False)
+
+    def holding_out(self, rest: DataFrame, count: int) -> "EdgeTable":
+        """The table with the `rest` of its rows, once so many more are held out."""
+        dropped = self.dropped | {"held_out": self.dropped.get("held_out", 0) + count}
+        return replace(self, rows=rest, rows_kept=self.rows_kept - count, dropped=dropped)
 
     def release(self) -> None:
         while self.cached:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from psembed.errors import InputError
+from psembed.pipeline.algorithms.ranking import Ranking
 from psembed.pipeline.settings.algorithms import load_settings
 from tests.graphs import communities
 from tests.outputs import latest, report
@@ -17,6 +18,12 @@ NODES, TOP = 800, 20
 FLAGS = "--algorithm", "ranking", "--dim", 24
 ALL = np.random.default_rng(0).permutation(communities(NODES, groups=20, degree=24, outside=0.1))
 EDGES, UNSEEN = ALL[600:], ALL[:600]
+
+
+@pytest.fixture(autouse=True)
+def without_the_ranker(monkeypatch):
+    """It takes longer to fit than these vectors do to train, and has its own tests."""
+    monkeypatch.setattr(Ranking, "fits_ranker", False)
 
 
 def write(path, edges, **columns):

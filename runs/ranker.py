@@ -1,0 +1,44 @@
+"""`ranker.json`: the numbers by which a run orders candidates. It names no node. docs/ranking.md describes each key."""
+
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+from pydantic import FiniteFloat, model_validator
+
+from psembed.errors import require
+from psembed.runs.manifest import Record
+from psembed.runs.storage.places import Place
+
+RANKER, FORMAT = "ranker.json", 1
+EDGES = "edges"  # the table that a run with a ranker keeps beside it
+
+Shape = Literal["two-sided", "directed", "undirected"]
+
+
+class Layer(Record):
+    weights: list[list[FiniteFloat]]  # [input][output]
+    biases: list[FiniteFloat]
+
+
+class StoredRanker(Record):
+    format: int
+    shape: Shape
+    features: list[str]
+    low: list[FiniteFloat]
+    high: list[FiniteFloat]
+    layers: list[Layer]
+
+    @classmethod
+    def _migrated(cls, file: Place, stored: Any) -> Any:
+        version = stored.get("format", FORMAT) if isinstance(stored, dict) else FORMAT
+        require(version == FORMAT, f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed")
+        return stored
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        widths = [len(self.features), *(len(layer.biases) for layer in self.layers)]
+        found = [[len(row) for row in layer.weights] for layer in self.layers]
+        whole = found == [[outputs] * inputs for inputs, outputs in pairwise(widths)]
+        if not (whole and widths[-1] == 1 and len(self.low) == len(self.high) == widths[0]):
+            raise ValueError("the sizes of its layers do not agree")
+        return self

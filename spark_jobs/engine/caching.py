@@ -1,0 +1,18 @@
+"""Caching a frame that many later plans read."""
+
+from contextlib import ExitStack
+
+from pyspark.sql import DataFrame
+
+
+def kept(frame: DataFrame, until: ExitStack) -> DataFrame:
+    """The frame's rows, cached until the stack closes, behind a plan of one node. Its shuffles run at once.
+
+    Spark walks a cached frame's whole plan again wherever that frame is read, and such plans multiply when they nest.
+    `localCheckpoint` would cut the plan too, but could not recompute a lost executor's rows.
+    """
+    spark, java = frame.sparkSession, frame._jdf
+    rows = spark._jsparkSession.internalCreateDataFrame(java.queryExecution().toRdd(), java.schema(), False)
+    cached = DataFrame(rows, spark).persist()
+    until.callback(cached.unpersist)
+    return cached
