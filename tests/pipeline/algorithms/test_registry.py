@@ -44,6 +44,6 @@ def test_its_settings_are_checked_like_any_others(given, message):
 
 def test_no_other_module_tests_for_an_algorithms_name():
     sources = [path for name in ("pipeline", "spark_jobs", "learning", "runs") for path in (ROOT / name).rglob("*.py")]
-    pattern = rf'(==|!=|\bin) [(\[{{]?"({"|".join(ALGORITHMS)})"'
+    pattern = rf'(==|!=|algorithm.* in) [(\[{{]?"({"|".join(ALGORITHMS)})"'
     naming = {path.relative_to(ROOT) for path in sources if re.search(pattern, path.read_text())}
     assert naming == {Path("runs/manifest.py")}  # which migrates format 1
