@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from psembed.errors import InputError, PsembedError, require
+from psembed.spark_jobs.engine.storage_errors import library_error
 from psembed.spark_jobs.sources.files import FileSystems, Listing, literal, short_name
 from psembed.spark_jobs.sources.formats import extension
 from psembed.spark_jobs.sources.table import Table, from_frame
@@ -87,5 +88,6 @@ def _open(systems: FileSystems, kind: str, root: str, parts: list[str]) -> Table
         raise
     except Exception as error:  # neither library has one class for a damaged log, a missing file or a new feature
         reason = " ".join(str(error).split())[:300]
-        raise InputError(f"{what} that cannot be read by its path ({reason}); try --table or --sql") from error
+        message = f"{what} that cannot be read by its path ({reason}); try --table or --sql"
+        raise library_error(error, message) from error
     return from_frame(short_name(root), frame, f"{kind} table, {version}")

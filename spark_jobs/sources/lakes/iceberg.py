@@ -15,7 +15,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from psembed.errors import InputError, require
+from psembed.errors import require
+from psembed.spark_jobs.engine.storage_errors import library_error
 from psembed.spark_jobs.sources.columnar import restored, stored_type
 from psembed.spark_jobs.sources.files import FileSystems, literal, short_name
 from psembed.spark_jobs.sources.lakes.discovery import ICEBERG_METADATA, local_path, part_refusal
@@ -39,7 +40,7 @@ def read_live_rows(systems: FileSystems, root: str, parts: list[str]) -> tuple[D
                 for rows in scan.to_record_batches([task]):
                     yield pa.record_batch(list(map(_cast, rows.columns, target.types)), schema=target)
             except (OSError, ValueError, pa.ArrowException) as error:
-                raise InputError(f"{name}: {task.file.file_path} cannot be read: {error}") from None
+                raise library_error(error, f"{name}: {task.file.file_path} cannot be read: {error}") from None
 
     spark = systems.spark
     plan = spark.createDataFrame(pa.table({"task": pa.array(tasks, pa.binary())})).repartition(len(tasks))
