@@ -93,9 +93,9 @@ def test_features_and_order_are_those_of_numpy():
 
 def test_a_block_whose_sources_lead_nowhere_gives_no_rows():
     table = node_table(np.zeros((3, 3)))
-    middles = table[:0].append_column("related", related_nodes(table[:0], table[:0])["related"])
-    found = CandidateSearch(Lists(np.zeros(2, int), key_of([])), timed=False, reasons=True)(table, middles)
-    assert len(Ordering(fixed_order(), 3)(found, table[:0])) == 0
+    nothing = pa.Table.from_batches([], table.schema.append(pa.field("related", pa.binary())))
+    found = CandidateSearch(Lists(np.zeros(2, int), key_of([])), timed=False, reasons=True)(table, nothing)
+    assert len(Ordering(fixed_order(), 3)(found, nothing)) == 0
 
 
 def test_too_few_examples_give_the_fixed_order():
