@@ -41,7 +41,7 @@ def refresh_settings(arguments):
     """As the real command reads them."""
     name, *rest = arguments
     assert name == "refresh"
-    given = main.commands[name].make_context(name, rest).params
+    given = main.get_command(None, name).make_context(name, rest).params
     return all_settings()(
         **{key: value for key in all_settings().model_fields if (value := given.get(key)) is not None}
     )

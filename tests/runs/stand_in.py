@@ -21,7 +21,7 @@ from tests.stored_runs import MANIFEST
 
 
 def publish(out, run_id, day, outcome="passed", command="refresh", meanwhile=lambda: None, **settings):
-    def build(settings, request, run, previous, began):
+    def build(settings, request, run, previous, began, cached):
         locks.clear(run)
         for table in ("embeddings", "state"):
             (run.folder / table).make_folder()

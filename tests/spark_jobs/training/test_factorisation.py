@@ -69,7 +69,7 @@ def test_published_vectors_predict_the_ratings_with_the_reported_error(run, rate
     assert figures["training_rmse"] < figures["held_out_rmse"] < GOOD
     reported = held * figures["held_out_rmse"] ** 2 + (len(rated) - held) * figures["training_rmse"] ** 2
     assert squares.sum() == pytest.approx(reported, rel=1e-3)
-    assert published.manifest()["metric"] == "dot"
+    assert published.manifest().metric == "dot"
     assert report["node_types"] == {"user": 200, "item": 120}
     assert len(pd.read_parquet(published.folder.path / "state")) == 320
 
