@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -37,7 +38,7 @@ class Blocks:
         own = rows.withColumn("block", self._block).repartition(self._count, "block")
         theirs = table.join(needed, "key").repartition(self._count, "asker")
 
-        promised = to_arrow_schema(StructType.fromDDL(schema))
+        promised = to_arrow_schema(cast(StructType, StructType.fromDDL(schema)))
 
         def task(left: pa.Table, right: pa.Table) -> pa.Table:
             return work(left.drop_columns("block"), right).cast(promised)
