@@ -1,4 +1,4 @@
-"""Embed a synthetic shop's purchases, and show which products come out similar.
+"""Recommend products to a synthetic shop's shoppers, and show the picks with their reasons.
 
     python examples/demo.py FOLDER [--step write|run|show]
 
@@ -10,7 +10,10 @@ import csv
 import random
 import subprocess
 import sys
+from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
+from statistics import mean
 
 HOBBIES = {
     "baking": "flour, yeast, whisk, rolling pin, cake tin, icing sugar, vanilla, oven glove",
@@ -22,18 +25,18 @@ HOBBIES = {
 }
 SHELVES = [products.split(", ") for products in HOBBIES.values()]
 SHOPPERS, PURCHASES, AT_RANDOM = 1200, 6, 1 / 3
+TOP = 3
 
 
-def psembed(*arguments: object) -> str:
-    done = subprocess.run([sys.executable, "-m", "psembed", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        sys.exit(done.returncode)
-    return done.stdout
+def psembed(*arguments: object) -> None:
+    if code := subprocess.call([sys.executable, "-m", "psembed", *map(str, arguments)]):
+        sys.exit(code)
 
 
 def write(folder: Path) -> None:
     draw = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "picks.csv").unlink(missing_ok=True)  # of an earlier demo; psembed overwrites no result
     with (folder / "purchases.csv").open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["customer", "product"])
@@ -44,17 +47,31 @@ def write(folder: Path) -> None:
 
 
 def run(folder: Path) -> None:
-    psembed("run", folder / "purchases.csv", "--src-type", "shopper", "--dst-type", "product", "--out", folder)
+    types = "--src-type", "shopper", "--dst-type", "product"
+    psembed("run", folder / "purchases.csv", "--algorithm", "ranking", *types, "--out", folder)
+    psembed("recommend", folder, "--top", TOP, "--reasons", "--to", folder / "picks.csv")
 
 
 def show(folder: Path) -> None:
-    print("\nThe products most like each of these, learnt from purchases alone:\n")
-    right = 0
-    for shelf in SHELVES:
-        found = [line.split("\t")[0] for line in psembed("similar", folder, shelf[0], "--top", 5).splitlines()]
-        right += len(set(found) & set(shelf))
-        print(f"  {shelf[0]:8} {', '.join(found)}")
-    print(f"\n{right} of {5 * len(SHELVES)} belong to the same hobby; chance would give about 4.")
+    bought, picks = defaultdict(set), defaultdict(list)
+    for row in csv.DictReader((folder / "purchases.csv").read_text().splitlines()):
+        bought[int(row["customer"])].add(row["product"])
+    for row in csv.DictReader((folder / "picks.csv").read_text().splitlines()):
+        picks[int(row["src"])].append(row)
+    for shopper in range(len(SHELVES)):
+        print(f"\nShopper {shopper} bought: {', '.join(sorted(bought[shopper]))}")
+        for pick in sorted(picks[shopper], key=lambda pick: pick["rank"]):
+            print(f"  try {pick['dst']}" + (f", because of {pick['reason']}" if pick["reason"] else ""))
+
+    popular = [product for product, _ in Counter(chain(*bought.values())).most_common()]
+    ours = {shopper: [pick["dst"] for pick in own] for shopper, own in picks.items()}
+    baseline = {shopper: [one for one in popular if one not in own][:TOP] for shopper, own in bought.items()}
+    print(f"\n{_in_hobby(ours):.0%} of all picks belong to the shopper's hobby;", end=" ")
+    print(f"of the most popular products, {_in_hobby(baseline):.0%} would.")
+
+
+def _in_hobby(lists: dict[int, list[str]]) -> float:
+    return mean(product in SHELVES[shopper % len(SHELVES)] for shopper, own in lists.items() for product in own)
 
 
 if __name__ == "__main__":

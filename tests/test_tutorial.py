@@ -28,7 +28,12 @@ def test_the_tutorial_goes_from_events_to_scored_recommendations(psembed, offlin
         else:
             shown = subprocess.check_output([{"python": sys.executable}.get(program, program), *words], cwd=ROOT)
             assert shown.decode().partition("\n")[0] in page
-    assert list(printed) == ["run", "similar", "fit", "refresh", "recommend", "predict"]
+    assert list(printed) == ["run", "evaluate", "fit", "refresh", "recommend", "predict"]
+    recall = {
+        name: float(value)
+        for name, value in re.findall(r"^(\w+) +([\d.]+)", printed["evaluate"].partition("recall@5")[2], re.M)
+    }
+    assert recall["ranker"] > 2 * recall["popularity"]
     with_vectors, without = map(float, re.findall(r"vectors +([\d.]+)", printed["fit"]))
     assert with_vectors > without + 0.08
 

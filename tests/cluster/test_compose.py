@@ -69,7 +69,8 @@ def cluster():
 @pytest.mark.slow
 def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(cluster, tmp_path):
     said = call(ROOT / "deploy/cluster-demo.sh", tmp_path, env=cluster.environment)
-    assert int(re.search(r"(\d+) of 30 belong", said)[1]) >= 28
+    ours, popular = map(int, re.search(r"(\d+)% of all picks .* (\d+)% would", said).groups())
+    assert popular < 25 < 75 < ours
     assert "DAGScheduler" not in said
     figures = report(tmp_path)
     assert pq.read_table(latest(tmp_path) / "embeddings").num_rows == figures["nodes"] == 1248
