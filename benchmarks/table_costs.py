@@ -66,9 +66,9 @@ def message_bytes(address: str, workload: Workload, hashes: bool, zeros: bool, f
     with Tier(address) as tier, Job(tier) as job, ExitStack() as patches:
         gather, padding = tier.gather, []
 
-        def counting(method: str, calls: list) -> list:
-            replies = gather(method, calls)
-            padding.extend(_padding(reply) for reply in replies if method == "Pull")
+        def counting(rpc: str, calls: list, kind: type) -> list:
+            replies = gather(rpc, calls, kind)
+            padding.extend(_padding(reply) for reply in replies if rpc == "Tables/Pull")
             return replies
 
         if not hashes:

@@ -103,9 +103,9 @@ def lose_replies(tier, rng, tally):
     """Make this connection miss the replies to some pushes that were applied, so that it sends them again."""
     gather = tier.gather
 
-    def lossy(method, calls):
-        replies = gather(method, calls)
-        if method == "Push" and rng.random() < 0.05:
+    def lossy(rpc, calls, reply):
+        replies = gather(rpc, calls, reply)
+        if rpc == "Tables/Push" and rng.random() < 0.05:
             tally["lost replies"] += 1
             raise TryAgainError("the reply was lost")
         return replies

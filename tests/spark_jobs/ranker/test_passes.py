@@ -34,7 +34,7 @@ def nodes_of(spark, count):
 
 
 def test_many_blocks_give_the_paths_of_the_whole_graph(spark, monkeypatch):
-    monkeypatch.setattr(passes, "NAMED_ROWS", 35)
+    monkeypatch.setattr(passes, "NAMED_ROWS", 25)
     graph, nodes = random_graph(0, "directed"), nodes_of(spark, 40)
     node_of, expected = {row.key: row.id for row in nodes.collect()}, path_columns(graph)
     with ExitStack() as cached:
