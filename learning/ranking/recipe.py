@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from psembed.learning import propagation
 
-PASSES, POPULARITY = 12, 0.04  # the defaults of two settings
+PASSES, POPULARITY = 30, 0.03  # the defaults of two settings
 
 
 @dataclass(frozen=True)
