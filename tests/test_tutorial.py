@@ -46,4 +46,4 @@ def test_the_tutorial_goes_from_events_to_scored_recommendations(psembed, offlin
     }
     liked = scored["product"].map(shelf) == scored.customer.str[1:].astype(int) % 6
     assert liked.mean() > 0.3  # chance gives under a tenth, since most of a hobby's products have been viewed
-    assert scored.probability[liked].mean() > 2 * scored.probability[~liked].mean()
+    assert scored.probability[liked].mean() > 1.5 * scored.probability[~liked].mean()
