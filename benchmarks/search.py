@@ -1,6 +1,6 @@
 """The figures of docs/search.md, on the GitHub graph and on a million nodes made of copies of it.
 
-python -m benchmarks.search DATA FOLDER [--step run|lookalike|recall|copy|million]
+python -m benchmarks.search DATA FOLDER [--step run|lookalike|recommend|copy|million]
 """
 
 import argparse
@@ -22,9 +22,9 @@ SEEDS, LOOKALIKES, DRAWS = 100, 1000, 5
 COPIES, CHECKED, TOP = 27, 1000, 10
 
 
-def recommended(out: Path, *flags: object) -> pd.DataFrame:
+def recommended(out: Path) -> pd.DataFrame:
     shutil.rmtree(out / "top", ignore_errors=True)
-    seconds, log = timed(sys.executable, "-m", "psembed", "recommend", out, "--top", TOP, "--to", out / "top", *flags)
+    seconds, log = timed(sys.executable, "-m", "psembed", "recommend", out, "--top", TOP, "--to", out / "top")
     print(f"{log}recommend took {seconds:.0f} s", flush=True)
     return pd.read_parquet(out / "top", columns=["src", "dst"])
 
@@ -52,9 +52,8 @@ def lookalike(github: Path, folder: Path) -> None:
     print(f"base rate {wanted.mean():.3f}; among the lookalikes {shares}", flush=True)
 
 
-def recall(github: Path, folder: Path) -> None:
-    found, exact = recommended(folder / "github"), recommended(folder / "github", "--recall", 1)
-    print(f"share of the exact top {TOP} found, over all nodes: {len(found.merge(exact)) / len(exact):.4f}", flush=True)
+def recommend(github: Path, folder: Path) -> None:
+    recommended(folder / "github")
 
 
 def copy(github: Path, folder: Path) -> None:
@@ -89,7 +88,7 @@ def million(github: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    steps = {step.__name__: step for step in (run, lookalike, recall, copy, million)}
+    steps = {step.__name__: step for step in (run, lookalike, recommend, copy, million)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)

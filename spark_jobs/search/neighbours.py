@@ -13,7 +13,7 @@ from psembed.spark_jobs.vectors.run_vectors import node_hash
 SHARD_BYTES = 512 << 20
 ROW_BYTES = 64  # beside a candidate's vector
 # An index repays the time to build it only with so many candidates in its shard, and so many queries in its block.
-INDEXED_CANDIDATES, INDEXED_QUERIES = 20_000, 10_000
+INDEXED_CANDIDATES, INDEXED_QUERIES = 50_000, 10_000
 
 
 def seen_pairs(edges: DataFrame, directed: bool) -> DataFrame:

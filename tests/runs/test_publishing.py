@@ -24,6 +24,7 @@ def statuses(offline, out):
     return {run["run_id"]: run["status"] for run in map(json.loads, offline("runs", out, "--json").stdout.splitlines())}
 
 
+@pytest.mark.slow
 def test_after_kill_9_at_any_step_latest_is_whole_and_the_rerun_succeeds(tmp_path):
     processes, seen = multiprocessing.get_context("forkserver"), set()
     processes.set_forkserver_preload([stand_in.__name__, "psembed.pipeline.report"])

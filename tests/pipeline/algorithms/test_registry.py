@@ -20,6 +20,7 @@ def registered(monkeypatch):
 
 
 @pytest.mark.usefixtures("registered")
+@pytest.mark.slow
 def test_a_toy_algorithm_runs_with_its_own_setting_and_stores_its_recipe(spark, standing, tmp_path):
     edges = spark.createDataFrame(communities(400, degree=16, outside=0.15).tolist(), "src int, dst int")
     psembed.embed(edges, tmp_path, algorithm="short", hops=3, dim=16, ps=standing.address)

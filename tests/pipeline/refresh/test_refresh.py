@@ -67,6 +67,7 @@ def out(two_nights, tmp_path):
     return Path(shutil.copytree(two_nights, tmp_path / "out [x]"))
 
 
+@pytest.mark.slow
 def test_a_refresh_keeps_the_space_and_works_where_the_graph_changed(two_nights):
     one, two = two_nights / "runs/one", latest(two_nights)
     figures = report(two_nights)
@@ -147,6 +148,7 @@ def test_a_cold_backfill_is_turned_onto_the_run_before_it_and_leaves_latest(psem
     check_smoothing(between, without(GRAPH, DEPARTED))
 
 
+@pytest.mark.slow
 def test_what_would_break_the_space_is_refused_before_training(psembed, out, tmp_path):
     edges = write_edges(tmp_path / "edges.csv", GRAPH[:9])
     for flags, cause in (

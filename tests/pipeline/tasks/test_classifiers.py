@@ -181,6 +181,7 @@ def test_a_log_with_no_label_is_fitted_against_sampled_negatives(offline, tmp_pa
     assert "relative to the 2.9" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_model_of_one_type_does_not_know_another_types_node_with_the_same_id(offline, folder, tmp_path):
     table = pd.DataFrame({"id": range(NODES), "label": MATRIX[:NODES, 0] > 0})
     table.assign(type=np.repeat(["item", "user", "gold", "user"], NODES // 4)).to_csv(tmp_path / "a.csv", index=False)

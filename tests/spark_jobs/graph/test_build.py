@@ -102,6 +102,7 @@ def test_random_rows_give_the_graph_that_the_rules_say(spark, graph_of, seed, di
     assert (np.diff(visits) < 1e-5).all()
 
 
+@pytest.mark.slow
 def test_walks_are_the_same_whatever_the_order_and_partitioning_of_rows(spark, graph_of, walks_of):
     random, walker = np.random.default_rng(0), Walker(10, 0.5, 2, 7)
     rows = [(f"n{a}", f"n{b}", (w + 1) / 10) for a, b, w in random.integers([40, 40, 9], size=(500, 3)).tolist()]
@@ -116,6 +117,7 @@ def test_walks_are_the_same_whatever_the_order_and_partitioning_of_rows(spark, g
     assert {step for row in first for step in pairwise(row.walk)} <= set(arcs_of(graphs[0]))
 
 
+@pytest.mark.slow
 def test_the_order_of_a_sum_never_changes_the_indexes(graph_of):
     orders = [(0.1, 0.2, 0.7), (0.7, 0.2, 0.1), (0.5, 0.25, 0.25)]
     indexes = []
@@ -125,6 +127,7 @@ def test_the_order_of_a_sum_never_changes_the_indexes(graph_of):
     assert indexes[0] == indexes[1]
 
 
+@pytest.mark.slow
 def test_walks_follow_the_weights_that_were_read(graph_of, walks_of):
     walks = walks_of(graph_of("a,b,1; a,c,3; a,d,1e-30", directed=True), Walker(2, 1, 1, 0), 2000)
     steps = Counter(row.walk[1] for row in walks if row.walk[0] == "a")
@@ -132,6 +135,7 @@ def test_walks_follow_the_weights_that_were_read(graph_of, walks_of):
     assert steps["c"] / 2000 == pytest.approx(0.75, abs=0.04)
 
 
+@pytest.mark.slow
 def test_types_number_apart_and_travel_with_the_walks(graph_of, walks_of):
     graph = graph_of("42,42; 42,7", src_type="user", dst_type="item")
     assert graph.summary.as_dict()["node_types"] == {"item": 2, "user": 1}
@@ -140,6 +144,7 @@ def test_types_number_apart_and_travel_with_the_walks(graph_of, walks_of):
         assert row.types in (["user", "item"] * 2, ["item", "user"] * 2)
 
 
+@pytest.mark.slow
 def test_a_nodes_fingerprint_changes_with_its_edges_alone(graph_of):
     before, after = (
         {row.key: row.fingerprint for row in graph_of(rows).nodes.table.collect()}
@@ -156,6 +161,7 @@ def test_a_nodes_fingerprint_changes_with_its_edges_alone(graph_of):
         ("movietweetings", {"src_type": "user", "dst_type": "movie"}, (100_000, 99_988, 27_059, 1)),
     ],
 )
+@pytest.mark.slow
 def test_published_counts_are_accounted_for(data, graph_of, name, settings, expected):
     facts = graph_of([str(data / name / "edges.tsv.gz")], **settings).summary.as_dict()
     assert (facts["rows"]["read"], facts["edges"], facts["nodes"], facts["nodes_left_out"]) == expected

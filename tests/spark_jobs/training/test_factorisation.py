@@ -58,6 +58,7 @@ def prepare(spark, rows, schema="src string, dst string, weight double", holdout
         table.release()
 
 
+@pytest.mark.slow
 def test_published_vectors_predict_the_ratings_with_the_reported_error(run, rated):
     published, report = run(replicas=2, staleness=0)
     vectors = pd.read_parquet(published.folder.path / "embeddings").set_index(["type", "id"]).vector
