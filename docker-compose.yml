@@ -101,7 +101,9 @@ services:
   submit:
     <<: *driver
     profiles: [job]
-    entrypoint: spark-submit --master spark://master:7077 /opt/psembed/bin/psembed-submit.py
+    entrypoint: >-
+      spark-submit --master spark://master:7077 --conf spark.sql.shuffle.partitions=8
+      /opt/psembed/bin/psembed-submit.py
     command: --help
 
   # docker compose up --detach nightly
@@ -111,7 +113,8 @@ services:
     restart: unless-stopped
     entrypoint: >-
       every.sh ${PSEMBED_EVERY:-86400} retry.sh
-      spark-submit --master spark://master:7077 /opt/psembed/bin/psembed-submit.py
+      spark-submit --master spark://master:7077 --conf spark.sql.shuffle.partitions=8
+      /opt/psembed/bin/psembed-submit.py
     command: >-
       refresh ${PSEMBED_EDGES:-/data/edges.csv} --out /data/nightly --keep 7
       --ps coordinator:7600 --token-file /secrets/token --replicas 2

@@ -32,6 +32,13 @@ _JVM_FLAGS = [
     "-XX:Tier4CompileThreshold=300000",
     "-XX:Tier4BackEdgeThreshold=300000",
 ]
+# These cut the fixed cost of each of a command's many small queries, and change no result.
+_CHEAP_QUERIES = {
+    "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC
+    "spark.sql.codegen.cache.maxEntries": "2000",  # a run compiles more classes than the default of 100
+    "spark.sql.ui.explainMode": "simple",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+}
 _GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
 
 
@@ -51,9 +58,6 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
         "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
         "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
-        "spark.sql.artifact.isolation.enabled": "false",  # or each class of generated code is looked for over RPC
-        "spark.sql.codegen.cache.maxEntries": "2000",  # a run compiles more classes than the default of 100
-        "spark.sql.ui.explainMode": "simple",
         "spark.sql.execution.combineAdjacentAggregation": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",
         "spark.ui.enabled": "false",
@@ -61,11 +65,10 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.sql.shuffle.partitions": str(min(workers, os.cpu_count() or 1) * 2),
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
-        "spark.python.sql.dataFrameDebugging.enabled": "false",
     }
     fresh = SparkSession.getActiveSession() is None
     with nullcontext() if verbose else _silent_children():
-        spark = _session({"spark.app.name": "psembed", **config})
+        spark = _session({"spark.app.name": "psembed", **_CHEAP_QUERIES, **config})
     if fresh:
         threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
     return spark
@@ -92,10 +95,10 @@ def _start_workers(spark: SparkSession) -> None:
 
 
 def _join_submitted(verbose: bool) -> SparkSession:
-    """The master and the config are the submitter's. Only the driver's log is quietened, unless they set its level."""
+    """The master and the config are the submitter's, whose settings come before our few defaults."""
     SparkContext._ensure_initialized()
-    quiet = not verbose and not SparkConf().contains("spark.log.level")
-    return _session({"spark.log.level": "OFF"} if quiet else {})
+    given, defaults = SparkConf(), _CHEAP_QUERIES | ({} if verbose else {"spark.log.level": "OFF"})
+    return _session({key: value for key, value in defaults.items() if not given.contains(key)})
 
 
 @contextmanager

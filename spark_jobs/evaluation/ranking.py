@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from psembed.learning.metrics.ranking import TopScores, top_scores
+from psembed.spark_jobs.engine.caching import kept
 from psembed.spark_jobs.evaluation.baselines import Baselines
 from psembed.spark_jobs.vectors.run_vectors import node_hash
 
@@ -55,8 +56,7 @@ class RankingTest:
         self._cached.close()
 
     def _cache(self, frame: DataFrame) -> DataFrame:
-        self._cached.callback(frame.unpersist)
-        return frame.persist()
+        return kept(frame, self._cached)
 
     def _prepare_edges(self) -> None:
         """Make every edge lead from a source to a candidate."""
