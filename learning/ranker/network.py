@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from psembed.learning.ranker.lists import Lists, starts_of
 
@@ -12,6 +13,7 @@ HIDDEN = 64, 32
 SOURCES_A_STEP, RATE = 32, 0.01
 EPOCHS, MOST_EPOCHS, WANTED_STEPS = 4, 12, 300  # few sources get more epochs
 DECAY, DECAYED_SOURCES = 0.1, 250  # and more weight decay: DECAYED_SOURCES over their number, up to 1
+MOST_MEMBERS, MEMBER_SOURCES = 5, 3000  # and the mean of several fits: MEMBER_SOURCES over their number
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,22 @@ class Network:
 
 def fit(features: Lists, wanted: np.ndarray, seed: int = 0) -> Network:
     """`features` lists rows for each source, and `wanted` marks rows. Each source needs a wanted one."""
+    count = min(MOST_MEMBERS, max(1, MEMBER_SOURCES // len(features.sizes)))
+    return mean_of([_fit_one(features, wanted, seed + number) for number in range(count)])
+
+
+def mean_of(members: list[Network]) -> Network:
+    """One wider network that gives the mean of the members' scores. They share their ranges."""
+    first, *middle, last = ([*zip(*layer, strict=True)] for layer in zip(*(m.layers for m in members), strict=True))
+    layers = [
+        (np.hstack(first[0]), np.hstack(first[1])),
+        *((block_diag(*weights), np.hstack(biases)) for weights, biases in middle),
+        (np.vstack(last[0]) / len(members), np.mean(last[1], axis=0)),
+    ]
+    return Network(members[0].low, members[0].high, layers)
+
+
+def _fit_one(features: Lists, wanted: np.ndarray, seed: int) -> Network:
     random, rows, sizes = np.random.default_rng(seed), features.values, features.sizes
     sample = rows[:: max(1, len(rows) // 100_000)].astype(np.float32)
     low, high, mean = sample.min(axis=0), sample.max(axis=0), sample.mean(axis=0, dtype=np.float64).astype(np.float32)

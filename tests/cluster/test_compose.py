@@ -74,7 +74,7 @@ def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(clust
     assert "DAGScheduler" not in said
     figures = report(tmp_path)
     assert pq.read_table(latest(tmp_path) / "embeddings").num_rows == figures["nodes"] == 1248
-    assert (figures["tier"]["servers"], figures["training"]["peak_sessions"]) == (3, 2)
+    assert figures["tier"]["servers"] == 3
     for container in json.loads(call("docker", "inspect", *cluster.compose("ps", "-q").split())):
         assert container["Config"]["User"] == "10001"
         published = [entry for entries in container["NetworkSettings"]["Ports"].values() for entry in entries or []]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from psembed.learning.ranker.lists import Lists, starts_of
-from psembed.learning.ranker.network import fit, gradient
+from psembed.learning.ranker.network import Network, fit, gradient, mean_of
 
 
 def test_the_gradient_is_that_of_the_softmax_loss():
@@ -36,3 +36,13 @@ def test_a_fit_learns_a_rule_that_no_blend_can_and_ignores_what_never_varied():
     scores = network(unseen.reshape(-1, 3))
     assert np.mean(scores.reshape(-1, 10).argmax(axis=1) == right) > 0.85
     np.testing.assert_array_equal(network(unseen.reshape(-1, 3) + np.float32([0, 0, 100])), scores)
+
+
+def test_networks_joined_into_one_give_their_mean_score():
+    random, bound = np.random.default_rng(0), np.full(5, 2.0)
+    shapes, rows = [(5, 4), (4, 3), (3, 1)], random.normal(size=(20, 5))
+    members = [
+        Network(-bound, bound, [(random.normal(size=shape), random.normal(size=shape[1])) for shape in shapes])
+        for _ in range(3)
+    ]
+    np.testing.assert_allclose(mean_of(members)(rows), np.mean([each(rows) for each in members], axis=0))
