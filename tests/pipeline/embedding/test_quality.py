@@ -19,7 +19,7 @@ def score(data, name, out, *flags):
 @pytest.mark.parametrize(
     ("name", "least"),
     [
-        pytest.param("cora", 0.82, marks=pytest.mark.slow),
+        pytest.param("cora", 0.81, marks=pytest.mark.slow),  # workers race, so one seed gives 0.817 to 0.827
         pytest.param("blogcatalog", 0.42, marks=pytest.mark.exhaustive),
         pytest.param("ppi", 0.22, marks=pytest.mark.exhaustive),
         pytest.param("github", 0.857, marks=pytest.mark.exhaustive),
