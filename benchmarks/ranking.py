@@ -40,7 +40,7 @@ class Bench:
     def quality(self) -> None:
         for graph in self.graphs:
             out = self._new(graph)
-            _show(f"{graph} run", self._psembed("run", self.data / graph / "train.tsv.gz", "--out", out, *RANKING))
+            show(f"{graph} run", self._psembed("run", self.data / graph / "train.tsv.gz", "--out", out, *RANKING))
             self._score(graph, out)
             self._score(graph, out, "--by", "vectors")
 
@@ -54,7 +54,7 @@ class Bench:
         pd.read_csv(self.gowalla, sep="\t").sample(frac=0.95, random_state=0).to_parquet(earlier, index=False)
         for edges in (earlier, self.gowalla):
             cost = self._psembed("refresh", edges, "--out", out, *RANKING)
-            _show(f"{report(out)['refresh']['start']} refresh", cost)
+            show(f"{report(out)['refresh']['start']} refresh", cost)
         self._score("gowalla", out)
 
     def time(self) -> None:
@@ -64,9 +64,9 @@ class Bench:
         for flags, checkout in (((), self.released), (RANKING, None)):
             self._both(few, flags, checkout)
             costs = self._both(self.gowalla, flags, checkout)
-            _show(f"gowalla {' '.join(flags) or 'default'}", costs)
+            show(f"gowalla {' '.join(flags) or 'default'}", costs)
             seconds.append(sum(cost["seconds"] for cost in costs.values()))
-        _show("time", {"ratio": round(seconds[1] / seconds[0], 2)})
+        show("time", {"ratio": round(seconds[1] / seconds[0], 2)})
 
     def scale(self) -> None:
         seconds = []
@@ -74,9 +74,9 @@ class Bench:
             generated_log(events).to_parquet(log := self.folder / "log.parquet", index=False)
             costs = self._both(log, RANKING, None)
             stages = {name: stage["seconds"] for name, stage in report(self.folder / "timed")["stages"].items()}
-            _show(f"{events:,} events", costs | {"stages": stages})
+            show(f"{events:,} events", costs | {"stages": stages})
             seconds.append(sum(cost["seconds"] for cost in costs.values()))
-        _show("scale", {"ratio": round(seconds[1] / seconds[0], 2)})
+        show("scale", {"ratio": round(seconds[1] / seconds[0], 2)})
 
     def _new(self, name: str) -> Path:
         shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -98,7 +98,7 @@ class Bench:
         if GRAPHS[graph]:
             test = pd.concat([test, test.rename(columns={"src": "dst", "dst": "src"})])
         picks = pd.read_parquet(top, columns=["src", "rank", "dst"]).astype({"src": str, "dst": str})
-        _show(" ".join([out.name, "recommend", *flags]), _scores(picks, test.drop_duplicates()) | cost)
+        show(" ".join([out.name, "recommend", *flags]), scores_of(picks, test.drop_duplicates()) | cost)
 
     def _psembed(self, *arguments: object, checkout: Path | None = None) -> dict[str, float]:
         """Wall seconds, the CPU seconds of all its processes, and the peak memory of the Python driver."""
@@ -130,7 +130,7 @@ def generated_log(events: int) -> pd.DataFrame:
     return pd.DataFrame({"user": user, "item": item, "time": 1_700_000_000 + random.integers(90 * 86400, size=events)})
 
 
-def _scores(picks: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
+def scores_of(picks: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
     """Every test source counts, and scores 0 if it got nothing."""
     wanted, found = test.groupby("src").size(), picks.merge(test)
     hits = np.zeros((len(wanted), TOP), bool)
@@ -139,7 +139,7 @@ def _scores(picks: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
     return scores.model_dump(include={"recall", "ndcg"}) | {"distinct_picks": picks.dst.nunique()}
 
 
-def _show(name: str, figures: object) -> None:
+def show(name: str, figures: object) -> None:
     print(f"{name}: {json.dumps(figures)}", flush=True)
 
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from psembed.errors import BusyError, DivergedError, GateError, InputError, PsembedError, StorageError, TierError
 
 if TYPE_CHECKING:
-    from psembed.pipeline.api import embed, refresh
+    from psembed.pipeline.api.embedding import embed, refresh
+    from psembed.pipeline.api.tasks import evaluate, fit, infer, lookalike, predict, recommend
+    from psembed.pipeline.serving.loaded import LoadedRun, Match, load
     from psembed.psserver.client.tables import Tables
 
 __all__ = [
@@ -17,19 +19,38 @@ __all__ = [
     "DivergedError",
     "GateError",
     "InputError",
+    "LoadedRun",
+    "Match",
     "PsembedError",
     "StorageError",
     "Tables",
     "TierError",
     "embed",
+    "evaluate",
+    "fit",
+    "infer",
+    "load",
+    "lookalike",
+    "predict",
+    "recommend",
     "refresh",
 ]
 
-# Imported on first use, so that a server never loads Spark.
-_LAZY = {"Tables": "psembed.psserver.client.tables", "embed": "psembed.pipeline.api", "refresh": "psembed.pipeline.api"}
+# Imported on first use, so that a server or an application never loads Spark.
+_LAZY = {
+    "pipeline.api.embedding": ["embed", "refresh"],
+    "pipeline.api.tasks": ["evaluate", "fit", "infer", "lookalike", "predict", "recommend"],
+    "pipeline.serving.loaded": ["LoadedRun", "Match", "load"],
+    "psserver.client.tables": ["Tables"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'psembed' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"psembed.{module}"), name)
+    raise AttributeError(f"module 'psembed' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

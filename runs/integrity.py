@@ -7,7 +7,7 @@ from psembed.runs.layout import MANIFEST, PAGE, REJECTED, REPORT, WITHDRAWN, Run
 from psembed.runs.manifest import Manifest, StoredFile
 from psembed.runs.storage.places import Place
 
-TABLES = "embeddings", "state"  # that every run has, with a row for each node
+TABLES = "embeddings", "state"  # that every run has
 PROBLEMS_SHOWN = 3
 
 

@@ -13,6 +13,8 @@ FORMAT = 3
 
 TimeSource = Literal["given", "edges", "clock", "unknown"]
 Metric = Literal["cosine", "dot"]
+Inference = Literal["neighbours", "mean", "softmax", "ratings", "none"]  # how a new node's edges give it a vector
+_INFERENCE_IN_FORMAT_2: dict[str, Inference] = {"hope": "mean", "mf": "ratings", "struc2vec": "none"}
 
 
 class Record(BaseModel):
@@ -79,10 +81,19 @@ class Manifest(DataTime):
     config: dict[str, Any]
     recipe: dict[str, Any] | None = None  # the algorithm's constants; older runs lack them
     files: dict[str, StoredFile] | None = None  # by their paths in the run's folder; None before format 3
+    inference: Inference | None = None  # older runs lack it
 
     @property
     def algorithm(self) -> str:
         return self.config["algorithm"]
+
+    @property
+    def infers_by(self) -> Inference:
+        return self.inference or _INFERENCE_IN_FORMAT_2.get(self.algorithm, "neighbours")
+
+    def holds(self, part: str) -> bool:
+        """Whether the run has this file or table, which is one that not every run has."""
+        return any(name.partition("/")[0] == part for name in self.files or ())
 
     def save(self, file: Place) -> None:
         stored = self.as_dict()

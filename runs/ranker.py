@@ -3,10 +3,12 @@
 from itertools import pairwise
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import FiniteFloat, model_validator
 
 from psembed.errors import require
 from psembed.runs.manifest import Record
+from psembed.runs.reader import RunReader
 from psembed.runs.storage.places import Place
 
 RANKER, FORMAT = "ranker.json", 1
@@ -42,3 +44,14 @@ class StoredRanker(Record):
         if not (whole and widths[-1] == 1 and len(self.low) == len(self.high) == widths[0]):
             raise ValueError("the sizes of its layers do not agree")
         return self
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+        """`low`, `high`, and each layer's weights and biases."""
+        layers = [(np.array(layer.weights, np.float32), np.array(layer.biases, np.float32)) for layer in self.layers]
+        return np.array(self.low, np.float32), np.array(self.high, np.float32), layers
+
+
+def read_ranker(run: RunReader, features: list[str]) -> StoredRanker:
+    stored = StoredRanker.load(file := run.table_folder(RANKER))
+    require(stored.features == features, f"{file} is damaged: its features are not those of format {FORMAT}")
+    return stored

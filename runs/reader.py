@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from psembed.errors import InputError, require
 from psembed.psserver.arrays import unit_rows
 from psembed.runs.integrity import require_whole
-from psembed.runs.layout import REPORT, Run
+from psembed.runs.layout import NAMES, REPORT, Run
 from psembed.runs.report import Report
 from psembed.runs.storage.places import LocalPlace, Place
 
@@ -61,6 +61,7 @@ class Neighbour(NamedTuple):
     id: str
     type: str | None
     score: float
+    name: str | None = None
 
 
 class LocalVectors(RunReader):
@@ -69,17 +70,21 @@ class LocalVectors(RunReader):
     def __init__(self, out: str, run_id: str | None) -> None:
         super().__init__(Run.published(LocalPlace.of(out), run_id))
 
-    def blocks(self, node_type: str | None = None) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
+    def blocks(
+        self, node_type: str | None = None, column: str = "vector"
+    ) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
         seen = set()
         with self._files("embeddings") as files:
             for file in files:
-                for batch in pq.ParquetFile(file).iter_batches(max(1, BLOCK_FLOATS // self.dim)):
+                for batch in pq.ParquetFile(file).iter_batches(
+                    max(1, BLOCK_FLOATS // self.dim), columns=[*self.keys, column]
+                ):
                     types = batch["type"] if self.typed else pa.nulls(len(batch), pa.string())
                     seen.update(types.unique().to_pylist())
                     if node_type is not None:
                         batch, types = (rows.filter(pc.equal(types, node_type)) for rows in (batch, types))
-                    matrix = batch["vector"].flatten().to_numpy().reshape(-1, self.dim)
+                    matrix = batch[column].flatten().to_numpy().reshape(-1, self.dim)
                     yield batch["id"].cast(pa.string()), types, matrix
         self.check_type(node_type, seen)
 
@@ -96,7 +101,7 @@ class LocalVectors(RunReader):
     def similar(self, node_id: str, node_type: str | None, among: str | None, top: int) -> list[Neighbour]:
         """The graph's nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
         own_type, query = self.find(node_id, node_type)
-        excluded = self._retained()
+        excluded = self.retained()
         if (node_id, own_type) in excluded:
             log.warning("%r has left the graph, and %s only retains its last vector", node_id, self.name)
         excluded.add((node_id, own_type))
@@ -107,9 +112,18 @@ class LocalVectors(RunReader):
             ranked = (Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows)
             best += islice((node for node in ranked if node[:2] not in excluded), min(top, len(rows)))
             best = sorted(best, key=lambda node: -node.score)[:top]
-        return best
+        if not self.manifest.holds(NAMES):
+            return best
+        rows = self.read(NAMES, filters=pc.field("id").cast("string").isin([node.id for node in best] or [node_id]))
+        names = {(str(row["id"]), row.get("type")): row["name"] for row in rows.to_pylist()}
+        return [node._replace(name=names.get(node[:2])) for node in best]
 
-    def _retained(self) -> set[tuple[str, str | None]]:
+    def read(self, table: str, **options: Any) -> pa.Table:
+        """One of the run's tables, with any `columns` and `filters`."""
+        with self._files(table) as files:
+            return pa.concat_tables([pq.read_table(file, **options) for file in files], promote_options="default")
+
+    def retained(self) -> set[tuple[str, str | None]]:
         """The id and type of each node that has left the graph."""
         with self._files("state") as files:
             marked = (file for file in files if ABSENT in pq.read_schema(file).names)

@@ -19,6 +19,7 @@ class RowCounts(Record):
 class NamedNode(Record):
     id: str | int
     type: str | None = None
+    name: str | None = None
 
 
 class Hub(NamedNode):
@@ -76,6 +77,19 @@ class RankerFigures(Record):
     scores: dict[str, MethodScores] = Field(default_factory=dict)  # by method, on edges that nothing trained on
 
 
+class FeatureFigures(Record):
+    """Of the features of one node type."""
+
+    type: str | None
+    table: str
+    columns: dict[str, str]  # how each was read
+    nodes: int  # that have a feature which another node shares
+    with_edges: int  # of those
+    dropped: int  # rows and cells that could not be read
+    explained: float = 0  # the share of the vectors' variance that the features predict
+    placed: int = 0  # nodes with no edge that got a vector
+
+
 class Gate(Record):
     name: str
     outcome: Literal["passed", "failed", "skipped"]
@@ -109,6 +123,7 @@ class Report(InputSummary):
     tier: dict[str, int]
     held_out_edges: int = 0
     ranker: RankerFigures | None = None
+    features: list[FeatureFigures] = Field(default_factory=list)
     sample: Sample | None = None
     gates: list[Gate] = Field(default_factory=list)
     forced: bool = False
@@ -120,6 +135,17 @@ class Report(InputSummary):
     def all_edges(self) -> int:
         """Trained on or held out, as the page and the gates count them."""
         return self.edges + self.held_out_edges
+
+    @property
+    def vectors(self) -> int:
+        """The graph's nodes, those that are retained, and those that only their features placed."""
+        return self.nodes + (self.refresh.retained if self.refresh else 0) + sum(one.placed for one in self.features)
+
+    @property
+    def node_lists(self) -> list[list[Any]]:
+        """Every list of `NamedNode`s in it."""
+        sample = self.sample or Sample(size=0, map=[], neighbours=[])
+        return [self.hubs, sample.map, sample.neighbours, *(node.nearest for node in sample.neighbours)]
 
     @property
     def failed_gates(self) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """A network's weights as rows of a PS table, and one worker's steps against it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from scipy.special import expit
@@ -54,15 +55,23 @@ def descend(
         read = network.rows_read(inputs.codes)
         for batch in np.array_split(rng.permutation(len(labels)), math.ceil(len(labels) / BATCH)):
             used, places = np.unique(read[batch], return_inverse=True)
-            keys = np.concatenate([layout.keys[: layout.dense_rows], layout.keys[layout.dense_rows + used]])
-            order = np.argsort(keys)
-            rows = np.empty((len(keys), ROW), np.float32)
-            rows[order] = worker.pull(keys[order]).result()
-            weights, places = layout.unpack(rows), places.reshape(read[batch].shape)
-            slope = gradient(network, weights, places, inputs.dense[batch], labels[batch])
-            pushed = layout.pack(slope) + np.float32(decay) * layout.pack(_penalised(weights))
-            worker.push(keys[order], pushed[order])
-            worker.tick()
+            places = places.reshape(read[batch].shape)
+            slope = partial(gradient, network, places=places, dense=inputs.dense[batch], labels=labels[batch])
+            step(worker, layout, used, slope, decay)
+
+
+def step(
+    worker: Worker, layout: WeightRows, used: np.ndarray, slope: Callable[[Weights], Weights], decay: float
+) -> None:
+    """One clock: pull the dense weights and the `used` rows, and push their gradient."""
+    keys = np.concatenate([layout.keys[: layout.dense_rows], layout.keys[layout.dense_rows + used]])
+    order = np.argsort(keys)
+    rows = np.empty((len(keys), ROW), np.float32)
+    rows[order] = worker.pull(keys[order]).result()
+    weights = layout.unpack(rows)
+    pushed = layout.pack(slope(weights)) + np.float32(decay) * layout.pack(_penalised(weights))
+    worker.push(keys[order], pushed[order])
+    worker.tick()
 
 
 def _penalised(weights: Weights) -> Weights:

@@ -28,6 +28,24 @@ def first_rows(sizes: tuple[int, ...] | list[int]) -> np.ndarray:
     return np.cumsum([0, *sizes], dtype=np.int64)[:-1]
 
 
+def random_layers(stacks: dict[str, tuple[int, ...]], rng: np.random.Generator) -> Weights:
+    """For each stack, by the widths of its layers from its input on."""
+    weights = {}
+    for name, widths in stacks.items():
+        for layer, (inputs, outputs) in enumerate(pairwise(widths)):
+            weights[f"{name}{layer}"] = rng.normal(0, math.sqrt(1 / max(inputs, 1)), (inputs, outputs))
+            weights[f"{name}{layer}_bias"] = np.zeros(outputs)
+    return weights
+
+
+def rectified(weights: Weights, name: str, layers: int, values: Array) -> Array:
+    """The output of a stack's first layers, each with a ReLU."""
+    for layer in range(layers):
+        values = values @ weights[f"{name}{layer}"] + weights[f"{name}{layer}_bias"]
+        values = values * (values > 0)  # the gradient of `maximum` would be float64
+    return values
+
+
 @dataclass(frozen=True)
 class Network(ABC):
     blocks: tuple[int, ...]  # the widths of the blocks of dense inputs
@@ -49,10 +67,7 @@ class Network(ABC):
     def start(self, rng: np.random.Generator, bias: float) -> Weights:
         """Random weights, but for a last layer that starts near the logit `bias`."""
         weights = {"rows": rng.normal(0, 0.05, (self.row_count, ROW)) * (np.arange(ROW) > 0)}
-        for name, widths in self._stacks().items():
-            for layer, (inputs, outputs) in enumerate(pairwise(widths)):
-                weights[f"{name}{layer}"] = rng.normal(0, math.sqrt(1 / max(inputs, 1)), (inputs, outputs))
-                weights[f"{name}{layer}_bias"] = np.zeros(outputs)
+        weights |= random_layers(self._stacks(), rng)
         weights |= {"out": rng.normal(0, 0.05, HIDDEN[-1]), "out_bias": np.array([bias])}
         return {name: array.astype(np.float32) for name, array in weights.items()}
 
@@ -67,10 +82,7 @@ class Network(ABC):
     def _through(self, xp: Any, weights: Weights, name: str, *parts: Array) -> Array:
         """The output of a stack of rectified layers, whose input is the parts side by side."""
         values = xp.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], axis=1)
-        for layer in range(len(self._stacks()[name]) - 1):
-            values = values @ weights[f"{name}{layer}"] + weights[f"{name}{layer}_bias"]
-            values = values * (values > 0)  # the gradient of `maximum` would be float64
-        return values
+        return rectified(weights, name, len(self._stacks()[name]) - 1, values)
 
 
 class WideDeep(Network):

@@ -40,9 +40,15 @@ def related_nodes(middles: pa.Table, neighbours: pa.Table) -> pa.Table:
         discounts_of(degrees, keys),
         RELATED,
     )
-    packed = np.empty(len(ends), _END)
-    packed["key"], packed["degree"], (packed["walk"], packed["share"]) = keys[ends], degrees[ends], weights.T
+    packed = packed_ends(keys[ends], degrees[ends], weights)
     return pa.table({"key": middles["key"], "related": Lists(starts, packed).pack()})
+
+
+def packed_ends(keys: np.ndarray, degrees: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The values of `related` lists, from what `relate` found."""
+    packed = np.empty(len(keys), _END)
+    packed["key"], packed["degree"], (packed["walk"], packed["share"]) = keys, degrees, weights.T
+    return packed
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from psembed.learning.features import WIDTH
 from psembed.learning.ranker import paths
 from psembed.learning.ranker.lists import Lists, places
 from psembed.psserver.arrays import unit_rows
@@ -14,16 +15,17 @@ from psembed.psserver.kernels.jit import kernel
 HALF_LIVES = (1 / 64, 1 / 16, 1 / 4, 1)  # of an edge's part in popularity; the median age of the edges is 1
 # A node's `counts`: its edges in and out, the age of the first one in, and those in at each half-life.
 COUNTS = ("in_degree", "out_degree", "age", *(f"popularity_{n}" for n in range(len(HALF_LIVES))))
+POPULARITIES = ("in_degree", "popularity_0", "popularity_2")  # by which candidates are drawn; two need times
+NOW_QUANTILE = 0.999  # of the times, that counts as the present, so that a few wrong dates do not
 _OF_VECTORS = ("dot", "nearest", "second_nearest", "third_nearest", "mean_nearness", "latest_nearness")
-_OF_PAIR = (*paths.COLUMNS, *_OF_VECTORS)
-NAMES = (
-    *_OF_PAIR,
-    *COUNTS,
-    *(f"{name}_below_best" for name in _OF_PAIR),
-    "source_degree",
-    "source_idle",
-)
 SOURCES_AT_ONCE = 128  # so that their features stay in the cache
+CONTENT = np.dtype(("<f2", WIDTH))  # the code of a node's own features
+
+
+def names(content: bool) -> list[str]:
+    """With `content`, the nodes' codes are compared as their vectors are."""
+    of_pair = [*paths.COLUMNS, *_OF_VECTORS, *(f"content_{name}" for name in _OF_VECTORS if content)]
+    return [*of_pair, *COUNTS, *(f"{name}_below_best" for name in of_pair), "source_degree", "source_idle"]
 
 
 class Described(NamedTuple):
@@ -40,6 +42,7 @@ def describe(sources: pa.Table, nodes: pa.Table) -> Iterator[Described]:
 
     `nodes` have `key`, `vector`, `counts` and `offered`. A candidate that is not among them as offered is dropped.
     A vector's last column is popularity, and is not used: that in `counts` knows of every edge.
+    In a run with node features, both tables have `content` too: a CONTENT, or null.
     """
     if not len(nodes):
         return
@@ -50,7 +53,9 @@ def describe(sources: pa.Table, nodes: pa.Table) -> Iterator[Described]:
     queries, vectors = (_matrix(table["vector"]) for table in (sources, nodes))
     queries[:, -1] = 0
     vectors[:, -1] = 0
-    queries = unit_rows(queries)
+    spaces = [(unit_rows(queries), vectors)]
+    if "content" in nodes.column_names:
+        spaces.append((_content(sources), _content(nodes)))
     counts, offered = np.log(_matrix(nodes["counts"]) + np.float32(0.1)), np.append(nodes["offered"], False)
     of_source = np.log(np.column_stack([sources["out_degree"], sources["idle"]]) + np.array([0.1, HALF_LIVES[0]]))
     for first in range(0, len(sources), SOURCES_AT_ONCE):
@@ -58,13 +63,19 @@ def describe(sources: pa.Table, nodes: pa.Table) -> Iterator[Described]:
         part = candidates.part(first, stop)
         kept = offered[part.values]
         part, listed = part.where(kept), candidates.starts[first] + np.flatnonzero(kept)
-        nearness = _nearness(queries[first:stop], part, compared.part(first, stop), vectors)
-        of_pair = np.hstack([columns[listed], nearness], dtype=np.float32)
+        nearness = (_nearness(own[first:stop], part, compared.part(first, stop), theirs) for own, theirs in spaces)
+        of_pair = np.hstack([columns[listed], *nearness], dtype=np.float32)
         yield Described(first, part, listed, _assemble(part, of_pair, counts, of_source[first:stop]))
 
 
 def _matrix(column: pa.ChunkedArray) -> np.ndarray:
     return Lists.of(column).values.reshape(len(column), -1)
+
+
+def _content(table: pa.Table) -> np.ndarray:
+    present, matrix = Lists.unpack(table["content"], CONTENT), np.zeros((len(table), WIDTH), np.float32)
+    matrix[present.owners] = present.values
+    return unit_rows(matrix)
 
 
 @kernel
@@ -105,7 +116,7 @@ def _take(rows: np.ndarray, chosen: np.ndarray, into: np.ndarray) -> None:
 
 @kernel
 def _assemble(candidates: Lists, of_pair: np.ndarray, counts: np.ndarray, of_source: np.ndarray) -> np.ndarray:
-    """Rows of NAMES."""
+    """Rows of `names`."""
     p, c = of_pair.shape[1], counts.shape[1]
     result = np.empty((len(of_pair), 2 * p + c + of_source.shape[1]), np.float32)
     best = np.empty(p, np.float32)

@@ -13,13 +13,12 @@ from psembed.learning.ranker.network import Network
 
 FEWEST_SOURCES = 60  # with a held-out edge among their candidates, that a network is fitted on
 EXAMPLES_SCHEMA = "key long, wanted binary, features binary"
-_ROW = np.dtype(("<f2", len(features.NAMES)))
 # The weights of the fixed order.
 _FIXED = {"dot": 4, "three_walk_below_best": 0.5, "two_log_below_best": 0.5, "popularity_1": 0.5, "in_degree": 0.2}
 
 
-def fixed_order() -> Network:
-    weights = np.array([[_FIXED.get(name, 0)] for name in features.NAMES], np.float32)
+def fixed_order(content: bool = False) -> Network:
+    weights = np.array([[_FIXED.get(name, 0)] for name in features.names(content)], np.float32)
     bound = np.full(len(weights), 100, np.float32)
     return Network(-bound, bound, [(weights, np.zeros(1, np.float32))])
 
@@ -79,12 +78,13 @@ def examples(sources: pa.Table, nodes: pa.Table) -> pa.Table:
     return pa.concat_tables(parts)
 
 
-def fit_examples(batches: Iterable[pa.RecordBatch], seed: int) -> tuple[Network, int]:
+def fit_examples(batches: Iterable[pa.RecordBatch], seed: int, content: bool = False) -> tuple[Network, int]:
     """The network, and the sources that it was fitted on. That is none, for the fixed order, if they are too few."""
     held = list(batches)
     if sum(map(len, held)) < FEWEST_SOURCES:
-        return fixed_order(), 0
+        return fixed_order(content), 0
     table = pa.Table.from_batches(held).sort_by("key")
     held.clear()
-    rows, wanted = Lists.unpack(table["features"], _ROW), Lists.unpack(table["wanted"], np.dtype(bool))
+    rows = Lists.unpack(table["features"], np.dtype(("<f2", len(features.names(content)))))
+    wanted = Lists.unpack(table["wanted"], np.dtype(bool))
     return network.fit(rows, wanted.values, seed), len(table)

@@ -32,6 +32,7 @@ class RankingRecipe:
 
     # The published vectors.
     doubt: float = 3.5  # a source of d edges has a direction of length 1 / (1 + doubt / sqrt(d))
+    feature_pull: float = 2.0  # and this over sqrt(d) times the direction that its features predict is added
 
     # A warm refresh.
     warm_pull: float = 1.5  # of the neighbours' mean, added to each row

@@ -8,6 +8,15 @@ ROLES = {"vector": "node", "source": "source", "target": "target"}
 NEVER = -2.0  # a score below any cosine
 
 
+def trust_in(degrees: np.ndarray, doubt: float) -> np.ndarray:
+    return np.asarray(1 / (1 + doubt / np.sqrt(degrees)))
+
+
+def leaning(rows: np.ndarray, expected: np.ndarray, degrees: np.ndarray, pull: float) -> np.ndarray:
+    """Directions that edges gave, drawn towards what the nodes' features predict."""
+    return np.asarray(unit_rows(rows) + expected * (pull / np.sqrt(degrees))[:, None], np.float32)
+
+
 def published(
     rows: np.ndarray, trust: np.ndarray, popularity: np.ndarray, is_target: np.ndarray | None
 ) -> dict[str, np.ndarray]:

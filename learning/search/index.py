@@ -39,6 +39,22 @@ class Index:
     def approximate(self) -> bool:
         return self._coded is not None
 
+    @property
+    def vectors(self) -> np.ndarray:
+        """A view of its own copy, valid while it lives. An odd width has a column of zeros added."""
+        size, dim = self._exact.ntotal, self._exact.d
+        return faiss.rev_swig_ptr(self._exact.get_xb(), size * dim).reshape(size, dim)
+
+    def nearest(self, query: np.ndarray, count: int) -> Found:
+        """For one query, with little overhead. It is exact where the inverted lists are too short."""
+        queries, size = _even(query[None]), self._exact.ntotal
+        if self._coded is not None and count <= min(size - 1, MAX_APPROXIMATE_FETCH):
+            scores, rows = self._coded.search(queries, count)
+            if rows[0, -1] >= 0:
+                return Found(scores[0], rows[0])
+        scores, rows = self._exact.search(queries, min(count, size))
+        return Found(scores[0], rows[0])
+
     def tune(self, queries: np.ndarray, excluded: csr_array, top: int, recall: float) -> None:
         """Spend more on a search until these queries reach `recall`. If nothing does, stay exact.
 
@@ -80,8 +96,7 @@ class Index:
         return found
 
     def _build_lists(self) -> faiss.IndexIVF:
-        size, dim = self._exact.ntotal, self._exact.d
-        vectors = faiss.rev_swig_ptr(self._exact.get_xb(), size * dim).reshape(size, dim)
+        size, dim = (vectors := self.vectors).shape
         count = max(1, min(math.isqrt(size), size // ROWS_A_CENTROID))
         lists = faiss.index_factory(dim, f"IVF{count},PQ{dim // 2}x4fsr", faiss.METRIC_INNER_PRODUCT)
         lists.train(vectors[np.random.default_rng(0).permutation(size)[: ROWS_A_CENTROID * max(count, 16)]])

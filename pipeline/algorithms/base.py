@@ -6,12 +6,14 @@ from typing import Any, ClassVar, Self
 
 from pyspark.sql import DataFrame
 
+from psembed.learning.features.predictor import Layer
 from psembed.pipeline.embedding.context import Context
 from psembed.pipeline.embedding.sizing import Requirements, server_bytes
 from psembed.pipeline.settings import schema
 from psembed.psserver.client.job import Job
-from psembed.runs.manifest import Metric
+from psembed.runs.manifest import Inference, Metric
 from psembed.runs.report import InputSummary, Start, TrainingFigures
+from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.refresh.warm import WarmStart
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.checkpoints import Checkpoints
@@ -26,6 +28,7 @@ class TrainingJob:
     requirements: Requirements
     checkpoints: Checkpoints
     warm: WarmStart | None  # the previous run's state, in a refresh that may start from it
+    features: NodeFeatures | None
     servers: int
     reloads: int  # attempts before this one
 
@@ -54,6 +57,8 @@ class Model:
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
     start: Start = "cold"  # a refresh rotates a cold model onto the previous run's space
     cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; each part is rotated on its own
+    mixed: bool = False  # the embeddings are not in the state's space, so even a warm refresh rotates them
+    hidden: dict[str | None, list[Layer]] = field(default_factory=dict)  # by type: its own layers over a node's code
 
 
 class Algorithm(ABC):
@@ -68,6 +73,7 @@ class Algorithm(ABC):
     # The run holds out edges, fits a ranker on them, and stores it with all the edges. The model's vectors score by
     # their dot product, their last column is popularity, and its training figures say if the graph is `two_sided`.
     fits_ranker: ClassVar[bool] = False
+    inference: ClassVar[Inference] = "neighbours"  # how a node that came later is placed; see `learning.inference`
 
     summary: InputSummary
     fingerprint: int  # of the prepared input

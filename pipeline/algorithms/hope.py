@@ -43,6 +43,7 @@ class Hope(Algorithm):
             return self
 
     ignores = frozenset({"learning_rate"})
+    inference = "mean"
     recipe = RECIPE
 
     def __init__(self, table: EdgeTable, settings: Settings) -> None:

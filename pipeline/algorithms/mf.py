@@ -43,6 +43,7 @@ class MatrixFactorisation(Algorithm):
 
     ignores = frozenset({"slices", "repeats"})
     reads_ratings = True
+    inference = "ratings"
     recipe = RECIPE
     predicts_edges = False  # it holds out ratings itself, and its gate is their RMSE
 

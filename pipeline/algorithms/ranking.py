@@ -46,6 +46,7 @@ class Ranking(Algorithm):
             return self
 
     fits_ranker = True
+    inference = "softmax"
     recipe: RankingRecipe
 
     @classmethod
@@ -106,7 +107,7 @@ class Ranking(Algorithm):
             figures = rounds.train(pieces * recipe.piece_tokens, derive, make_lane)
         figures |= {"slices": job.requirements.stores["vectors"].partitions, "two_sided": data.two_sided}
         return Model(
-            ranking_tables.embeddings(data, context.link, store, settings.popularity, recipe.doubt),
+            ranking_tables.embeddings(data, context.link, store, settings.popularity, recipe, job.features),
             ranking_tables.state(data.graph.nodes, context.link, store),
             "dot",
             TrainingFigures(**figures, **({"share_of_cold": round(share, 4)} if known else {})),

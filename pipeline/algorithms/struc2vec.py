@@ -86,6 +86,7 @@ class Struc2Vec(SampledAlgorithm[RoleSampler]):
             return self
 
     ignores = frozenset({"directed", "repeats"})
+    inference = "none"  # a role cannot be told from the neighbours' roles
     predicts_edges = False
 
     def __init__(self, table: EdgeTable, settings: Settings) -> None:

@@ -11,7 +11,7 @@ from psembed.pipeline.cli import console, signals
 COMMANDS = {
     "embedding": ["run", "refresh", "plan", "walk", "train"],
     "vectors": ["similar", "export"],
-    "search": ["lookalike", "recommend"],
+    "search": ["lookalike", "recommend", "infer"],
     "evaluation": ["evaluate", "split"],
     "classifiers": ["fit", "predict"],
     "runs": ["runs", "verify", "rollback", "prune", "erase"],

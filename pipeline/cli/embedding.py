@@ -13,13 +13,20 @@ from psembed.pipeline.embedding.context import open_context
 from psembed.pipeline.embedding.flow import make_run
 from psembed.pipeline.embedding.ingest import Request
 from psembed.pipeline.settings.algorithms import algorithm_settings
-from psembed.pipeline.settings.schema import GraphSettings, JobSettings, RefreshSettings, Settings, TrainSettings
+from psembed.pipeline.settings.schema import (
+    FeatureSettings,
+    GraphSettings,
+    JobSettings,
+    RefreshSettings,
+    Settings,
+    TrainSettings,
+)
 from psembed.pipeline.tasks import planning
 from psembed.pipeline.tasks.walking import write_walks
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.sources.settings import SourceSettings
 
-_RUNNING = algorithm_settings(), GraphSettings, TrainSettings, JobSettings, SourceSettings
+_RUNNING = algorithm_settings(), GraphSettings, FeatureSettings, TrainSettings, JobSettings, SourceSettings
 _edges = click.argument("edges", nargs=-1)
 _out = click.option(
     "--out", required=True, metavar="OUT", help="Folder to publish the run in: a path, or any URI that Spark can write."
@@ -78,6 +85,7 @@ def walk(edges: tuple[str, ...], out: str, settings: Settings) -> None:
 def train(walks: tuple[str, ...], out: str, settings: Settings) -> None:
     """Embed the ids in WALKS, which are any sequences, and publish the vectors in OUT."""
     _require_no_algorithm(settings, "train")
+    require(not settings.features, "psembed train would ignore the features; use psembed run")
     settings = settings.model_copy(update={"smooth": 0.0})  # there is no graph to smooth over
     make_run(spark_for(settings.workers), Request("train", walks), out, settings, console.terminal())
 

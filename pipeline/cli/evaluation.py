@@ -63,23 +63,11 @@ def evaluate(
     Test edges that the run trained on are left out. To find them, its input is read again: from EDGES if given,
     and else from where the run read it. The flags of the input default to the run's.
     """
-    require(labels or test_edges, "say what to score the run by: --labels, --test-edges or both")
-    require(test_edges or not edges, "EDGES are the edges that the run trained on; name others with --test-edges")
-    require(0 < train_share < 1, "--train-share must be between 0 and 1")
-    from psembed.pipeline.tasks.evaluation import classify_nodes, score_test_edges
-    from psembed.pipeline.tasks.run_input import input_settings
-    from psembed.spark_jobs.evaluation.nodes import read_labelled
+    from psembed.pipeline.tasks import evaluation
     from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
-    vectors = RunVectors(spark_for(settings.workers), out, run_id)
-    reading = input_settings(vectors, given_input(settings))
-    found: dict[str, Any] = {"run_id": vectors.run.id}
-    if labels:
-        sample = read_labelled(vectors, labels, reading.encoding, node_type, seed)
-        found["classification"] = classify_nodes(sample, train_share, splits, same_length, seed)
-    if test_edges:
-        found["links"], ranking = score_test_edges(vectors, edges, test_edges, reading, top, seed)
-        found["ranking"] = ranking and ranking.model_dump()
+    asked = evaluation.Asked(edges, labels, node_type, train_share, splits, same_length, test_edges, top, seed)
+    found = evaluation.evaluate(RunVectors(spark_for(settings.workers), out, run_id), asked, given_input(settings))
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
 
 

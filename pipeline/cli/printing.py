@@ -1,4 +1,6 @@
-"""Where the rows of `lookalike`, `recommend` and `predict` go."""
+"""Where the rows of `lookalike`, `recommend`, `infer` and `predict` go."""
+
+from typing import Protocol
 
 import click
 from pyspark.sql import DataFrame, SparkSession
@@ -10,6 +12,14 @@ from psembed.spark_jobs.engine.results import require_new, write_result
 from psembed.spark_jobs.engine.tasks import task_errors
 
 MAX_PRINTED = 1_000_000  # rows, which pass through the driver
+
+
+class Sink(Protocol):
+    def expect(self, rows: int) -> None:
+        """May refuse so many rows, before they are computed."""
+
+    def take(self, frame: DataFrame) -> None:
+        """Compute the result now, since what it reads is cached only so long."""
 
 
 class Destination:

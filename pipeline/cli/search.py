@@ -1,18 +1,15 @@
-"""The commands that rank a published run's nodes in Spark."""
+"""The commands that rank a published run's nodes in Spark, and place new ones among them."""
 
 from typing import Literal
 
 import click
 
-from psembed.errors import require
 from psembed.pipeline.cli.evaluation import given_input
 from psembed.pipeline.cli.flags import command, with_settings
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.cli.vectors import run_id_option
-from psembed.pipeline.settings.schema import Settings
+from psembed.pipeline.settings.schema import FeatureSettings, Settings
 from psembed.spark_jobs.sources.settings import SourceSettings
-
-MAX_TOP = 10_000  # for each node
 
 result_option = click.option(
     "--to", metavar="TABLE", help="New table to write: CSV if its name ends in .csv, else Parquet (default: print)."
@@ -55,7 +52,7 @@ def lookalike(
 
 @command
 @click.argument("out")
-@click.option("--top", type=click.IntRange(1, MAX_TOP), default=10, show_default=True, help="How many for each node.")
+@click.option("--top", type=int, default=10, show_default=True, help="How many for each node.")
 @click.option("--type", "node_type", help="Recommend to the nodes of this type (default: all sources).")
 @click.option("--among", metavar="TYPE", help="Recommend nodes of this type (default: that of --type).")
 @click.option("--sources", metavar="FILE", help="Recommend only to these ids. Unknown ones get the most popular.")
@@ -66,7 +63,7 @@ def lookalike(
 @click.option("--keep-edges", is_flag=True, help="Leave no edge out.")
 @click.option(
     "--recall",
-    type=click.FloatRange(0.5, 1),
+    type=float,
     default=0.97,
     show_default=True,
     help="Share of an exact search's results that a large search is tuned to find; 1 searches exactly.",
@@ -97,17 +94,36 @@ def recommend(
     A run made with --algorithm ranking orders them by its ranker, and on a two-sided graph recommends destinations to
     sources. Other edges are read with the run's own input settings, unless a flag says otherwise.
     """
-    given = given_input(settings)
-    of_edges = edges or given.keys() - ({"encoding"} if sources or candidates else set())
-    require(not (keep_edges and of_edges), "--keep-edges reads no edges, so it takes no --edges or input flag")
-    require(not (reasons and by == "vectors"), "--reasons come from the ranker; leave out --by vectors")
     from psembed.pipeline.cli.printing import Destination
     from psembed.pipeline.tasks import recommending
     from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
-    spark = spark_for(workers)
     wanted = recommending.Wanted(
-        top, recall, node_type, among, by, sources, candidates, reasons, edges, keep_edges, given
+        top, recall, node_type, among, by, sources, candidates, reasons, edges, keep_edges, given_input(settings)
     )
+    spark = spark_for(workers)
     destination = Destination(spark, to)
     recommending.recommend(RunVectors(spark, out, run_id), wanted, destination)
+
+
+@command
+@click.argument("out")
+@click.argument("edges", nargs=-1)
+@result_option
+@run_id_option
+@_workers
+@with_settings(FeatureSettings, SourceSettings)
+def infer(
+    out: str, edges: tuple[str, ...], to: str | None, run_id: str | None, workers: int | None, settings: Settings
+) -> None:
+    """Give vectors to the nodes that the run in OUT lacks, from their EDGES, their --features or both.
+
+    The run is not changed. Edges are read with the run's own input settings, unless a flag says otherwise.
+    """
+    from psembed.pipeline.cli.printing import Destination
+    from psembed.pipeline.tasks import inferring
+    from psembed.spark_jobs.vectors.run_vectors import RunVectors
+
+    spark = spark_for(workers)
+    destination = Destination(spark, to)
+    inferring.infer(RunVectors(spark, out, run_id), edges, settings.features, given_input(settings), destination)

@@ -40,12 +40,12 @@ def export(out: str, form: str, to: str, node_type: str | None, run_id: str | No
 @click.option("--among", metavar="TYPE", help="Type of the nodes to show (default: that of ID).")
 @run_id_option
 def similar(out: str, node: str, top: int, node_type: str | None, among: str | None, run_id: str | None) -> None:
-    """Show the nodes most like ID in the latest run in OUT: id, type if any, and score, between tabs.
+    """Show the nodes most like ID in the latest run in OUT: id, type if any, score, and name if any, between tabs.
 
     Reads local paths and file: URIs.
     """
     from psembed.runs.reader import LocalVectors
 
     for found in LocalVectors(out, run_id).similar(node, node_type, among, top):
-        names = (console.printable(name, one_cell=True) for name in found[:2] if name)
-        click.echo("\t".join([*names, f"{found.score:.4f}"]))
+        cells = (cell for cell in (found.id, found.type, f"{found.score:.4f}", found.name) if cell)
+        click.echo("\t".join(console.printable(cell, one_cell=True) for cell in cells))

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from psembed.errors import PsembedError, require
 from psembed.pipeline.embedding.context import Context, open_context
+from psembed.pipeline.embedding.features import add_features, add_names
 from psembed.pipeline.embedding.ingest import Request, ingest
 from psembed.pipeline.embedding.ranker import add_ranker
 from psembed.pipeline.embedding.training import training_attempts
@@ -84,7 +85,7 @@ def _begin(run: Run, request: Request, settings: Settings, began: float) -> tupl
 def _build(
     context: Context, request: Request, run: Run, previous: PreviousRun | None, began: float, cached: ExitStack
 ) -> tuple[Report, Manifest]:
-    """Read, hold out, prepare, train, align, write, check, and fit any ranker. Only a refresh has a `previous` run."""
+    """Read, hold out, train, align, write, check, and add a ranker, features and names. A refresh has `previous`."""
     spark, settings, warm, before = context.spark, context.settings, None, None
     check_shared(spark, run.checkpoints)
     if previous and previous.lends_state(settings):
@@ -94,18 +95,18 @@ def _build(
 
     with ExitStack() as prepared:
         with context.stage("ingest"):
-            algorithm, held, newest_edge, split = ingest(spark, request, settings, previous, until=cached)
+            algorithm, held, newest_edge, split, features, names = ingest(spark, request, settings, cached, previous)
             prepared.enter_context(algorithm)
             share = sample_share(max(algorithm.summary.nodes, previous.manifest.nodes if previous else 0), settings.dim)
             wanted = held.nodes if held else NO_NODES
             if previous:
                 vectors = read_parquet(spark, previous.run.folder / "embeddings")
                 before = inspect(vectors, list(previous.manifest.vectors), share, wanted)
-        for attempt in training_attempts(context, algorithm, run, warm):
+        for attempt in training_attempts(context, algorithm, features, run, warm):
             with attempt as job:
                 model = algorithm.train(job)
                 with context.stage("export"):  # within the attempt, since the model's tables read from the tier
-                    if before and model.start != "warm":
+                    if before and (model.start != "warm" or model.mixed):
                         model = align(model, before, settings.dim)
                     locks.clear(run)
                     write_parquet(model.embeddings, run.folder / "embeddings", dim=settings.dim)
@@ -125,7 +126,13 @@ def _build(
             comparable = model.start != "cold" and previous.manifest.vectors == model.vectors and not previous.later
             _retain(spark, report, run, previous, settings, comparable)
     if split and not seen.not_finite:
-        add_ranker(context, run, split, model, report, previous)
+        add_ranker(context, run, split, features, model, report, previous)
+    if features and not seen.not_finite:
+        with context.stage("place"):
+            add_features(run, features, model, report, settings.dim)
+    if names is not None:
+        with context.stage("names"):
+            add_names(run, names, report)
     if held:
         held.history.save(run.folder / HOLDOUT)
     report.stages = context.stage.figures
@@ -141,15 +148,16 @@ def _build(
         space=follows.space if follows else uuid.uuid4().hex,
         previous=previous.run.id if previous and follows else None,
         refreshes=follows.refreshes + 1 if follows else 0,
-        nodes=report.nodes + (report.refresh.retained if report.refresh else 0),
+        nodes=report.vectors,
         dim=settings.dim,
         typed="type" in model.embeddings.columns,
         metric=model.metric,
         vectors=model.vectors,
         command=request.command,
-        inputs=request.inputs,
+        inputs=list(request.inputs),
         config={},
         recipe=asdict(algorithm.recipe),
+        inference=algorithm.inference,
     )
 
 
@@ -188,7 +196,7 @@ def _require_same_run(run: Run, request: Request, settings: Settings) -> Manifes
     """The manifest of a run that is asked for again, unless the inputs or the settings differ from its own."""
     manifest = run.manifest()
     asked = (previous_run.inherit(settings, manifest.config) if request.refresh else settings).of_result()
-    asked = {"command": request.command, "inputs": request.inputs} | asked
+    asked = {"command": request.command, "inputs": list(request.inputs)} | asked
     stored = manifest.as_dict() | manifest.config
     changed = [name for name, value in asked.items() if stored.get(name, value) != value]
     require(not changed, f"run {run.id} is published, and differs in: {', '.join(changed)}; choose another --run-id")

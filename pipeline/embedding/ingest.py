@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession
@@ -14,31 +15,27 @@ from psembed.pipeline.embedding.ranker import hold_out_for_ranker
 from psembed.pipeline.refresh.previous_run import PreviousRun, holdout_history, require_same_typing
 from psembed.pipeline.settings.schema import Settings
 from psembed.runs.report import InputSummary
+from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.features.codes import NodeFeatures, describe, nodes_of, read_features
 from psembed.spark_jobs.ranker.holdout import Split
 from psembed.spark_jobs.refresh.holdout import HeldOut, hold_out
 from psembed.spark_jobs.sources.edges import read_edges
+from psembed.spark_jobs.sources.labels import read_node_names
 from psembed.spark_jobs.sources.walks import read_walks
+from psembed.spark_jobs.training.factorisation.ratings import typed_rows
 
 log = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
-    """What the user asked for. Paths are empty where the settings name a table or a query."""
+    """What the user asked for. `inputs` are empty where the settings name a table or a query."""
 
     command: Literal["run", "refresh", "train"]
-    source: Sequence[str] | DataFrame
+    inputs: Sequence[str]
 
     @property
     def refresh(self) -> bool:
         return self.command == "refresh"
-
-    @property
-    def inputs(self) -> list[str]:
-        """As the manifest names them."""
-        source = self.source
-        return (
-            [f"DataFrame {source.semanticHash() & 0xFFFFFFFF:08x}"] if isinstance(source, DataFrame) else list(source)
-        )
 
 
 class Ingested(NamedTuple):
@@ -46,19 +43,21 @@ class Ingested(NamedTuple):
     held: HeldOut | None  # for a refresh's gates
     newest_edge: float | None
     split: Split | None  # for the ranker, if the algorithm fits one
+    features: NodeFeatures | None
+    names: DataFrame | None  # `id` as text, `type` and `name`
 
 
 def ingest(
     spark: SparkSession,
     request: Request,
     settings: Settings,
+    until: ExitStack,
     previous: PreviousRun | None = None,
     say: Callable[[str], None] = log.info,
-    until: ExitStack | None = None,
 ) -> Ingested:
-    """The ranker's edges stay cached `until` that stack closes."""
+    """The ranker's edges and the features stay cached `until` that stack closes."""
     algorithm: Algorithm
-    split = None
+    split = features = None
     if request.command == "train":
         algorithm = OwnSequences(read_walks(spark, request.inputs), ", ".join(request.inputs), settings)
         held = newest_edge = None
@@ -66,21 +65,33 @@ def ingest(
         warm = previous if previous and previous.lends_state(settings) else None
         kind, held = ALGORITHMS[settings.algorithm], None
         with ExitStack() as cached:
-            table = read_edges(spark, request.source, settings, ends_differ=kind.reads_ratings)
+            table = read_edges(spark, request.inputs, settings, ends_differ=kind.reads_ratings)
             cached.callback(table.release)
             for line in table.understood:
                 say(line)
             if previous:
                 require_same_typing(table, table.typed or kind.reads_ratings, previous)
             table = kind.select_edges(table, settings)  # first, so that holding out leaves each node a usable edge
+            if settings.features:
+                nodes = kept(nodes_of(typed_rows(table) if kind.reads_ratings else table.rows), cached)
+                features = read_features(settings.features, settings, nodes, until, settings.seed)
             if kind.fits_ranker:
-                table, split = hold_out_for_ranker(table, settings, warm, until or cached)
+                table, split = hold_out_for_ranker(table, settings, warm, until)
             if request.refresh and settings.gate_holdout and kind.predicts_edges:
                 table, held = hold_out(table, settings.gate_holdout, holdout_history(warm))
             algorithm, newest_edge = kind(table, settings), table.latest_time
     for line in _describe(algorithm.summary):
         say(line)
-    return Ingested(algorithm, held, newest_edge, split)
+    for figures in features.figures.values() if features else ():
+        for line in describe(figures):
+            say(line)
+    return Ingested(algorithm, held, newest_edge, split, features, _names(spark, settings, features))
+
+
+def _names(spark: SparkSession, settings: Settings, features: NodeFeatures | None) -> DataFrame | None:
+    of_nodes = read_node_names(spark, settings.nodes, settings.encoding) if settings.nodes else None
+    given = [table for table in (of_nodes, features.names if features else None) if table is not None]
+    return reduce(DataFrame.union, given) if given else None
 
 
 def _describe(summary: InputSummary) -> list[str]:

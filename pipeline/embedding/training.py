@@ -10,6 +10,7 @@ from psembed.pipeline.embedding.context import Context
 from psembed.pipeline.embedding.sizing import check_fit
 from psembed.psserver.client.job import Job
 from psembed.runs.layout import Run
+from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.refresh.warm import WarmStart
 from psembed.spark_jobs.training.checkpoints import Checkpoints
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def training_attempts(
-    context: Context, algorithm: Algorithm, run: Run, warm: WarmStart | None = None
+    context: Context, algorithm: Algorithm, features: NodeFeatures | None, run: Run, warm: WarmStart | None = None
 ) -> Iterator[AbstractContextManager[TrainingJob]]:
     """As `Context.attempts`, after refusing a job that does not fit, or another run's checkpoint."""
     settings = context.settings
@@ -32,7 +33,7 @@ def training_attempts(
     @contextmanager
     def training(attempt: AbstractContextManager[Job], reloads: int) -> Iterator[TrainingJob]:
         with attempt as lease:
-            yield TrainingJob(context, lease, requirements, checkpoints, warm, capacity.servers, reloads)
+            yield TrainingJob(context, lease, requirements, checkpoints, warm, features, capacity.servers, reloads)
 
     for reloads, attempt in enumerate(context.attempts(run.id.replace("+", "_").replace("=", "_"))):
         yield training(attempt, reloads)

@@ -1,4 +1,4 @@
-"""Rotating a model that was trained from nothing onto the previous run's space."""
+"""Rotating a model that has a space of its own onto the previous run's space."""
 
 from dataclasses import replace
 
@@ -15,5 +15,10 @@ def align(model: Model, before: Inspection, dim: int) -> Model:
     if not len(own):
         return model
     rotation = best_rotation(own.reshape(-1, dim), target.reshape(-1, dim), model.cuts)
-    state = rotated(model.state, [name for name in ROTATED_COLUMNS if name in model.state.columns], rotation)
-    return replace(model, embeddings=rotated(model.embeddings, model.vectors, rotation), state=state, start="aligned")
+    columns = [name for name in ROTATED_COLUMNS if name in model.state.columns and not model.mixed]
+    return replace(
+        model,
+        embeddings=rotated(model.embeddings, model.vectors, rotation),
+        state=rotated(model.state, columns, rotation),
+        start="warm" if model.start == "warm" else "aligned",
+    )

@@ -50,7 +50,7 @@ def choose_previous(out: Place, settings: Settings) -> PreviousRun | None:
 def inherit(settings: Settings, config: dict[str, Any]) -> Settings:
     """Fill in the method's settings from an earlier run's `config`. The input's settings are never inherited."""
     given = settings.model_dump(exclude_unset=True)
-    names = all_settings()().of_result().keys() - SourceSettings.model_fields.keys()
+    names = all_settings()().of_result().keys() - SourceSettings.model_fields.keys() - {"features"}
     if "algorithm" in given and given["algorithm"] != config.get("algorithm"):
         names = {"dim", "directed"} - ALGORITHMS[given["algorithm"]].ignores
     return load_settings({name: config[name] for name in names if name in config} | given)
@@ -63,6 +63,10 @@ def require_compatible(settings: Settings, previous: PreviousRun) -> None:
     require(
         settings.cold or settings.algorithm == algorithm,
         f"{name} was made by {algorithm}; pass --cold to rotate {settings.algorithm}'s vectors onto its space",
+    )
+    require(
+        settings.cold or settings.features or not previous.manifest.config.get("features"),
+        f"{name} was made with features; pass --features again, or --cold to go on without them",
     )
 
 

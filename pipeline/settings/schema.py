@@ -19,6 +19,17 @@ class GraphSettings(BaseModel):
     repeats: Literal["sum", "max", "mean"] = Field("sum", description="How the weights of a repeated edge merge.")
 
 
+class FeatureSettings(BaseModel):
+    features: tuple[str, ...] = Field(
+        (), description="Table of node features, as PATH or TYPE=PATH. May be given once for each node type."
+    )
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return () if value is None else (value,) if isinstance(value, str) else value
+
+
 class TrainSettings(BaseModel):
     dim: int = Field(128, ge=1, le=MAX_DIM, description="Dimensions of a vector.")
     learning_rate: float | None = Field(None, gt=0, le=1e38, description="Starting rate (default: the algorithm's).")
@@ -75,7 +86,7 @@ class JobSettings(AccessSettings):
     timeout: float = Field(120, ge=1, le=86400, description="Seconds to wait for a server before giving up.")
 
 
-class Settings(RefreshSettings, JobSettings, TrainSettings, GraphSettings, SourceSettings):
+class Settings(RefreshSettings, JobSettings, TrainSettings, FeatureSettings, GraphSettings, SourceSettings):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     algorithm: str = Field(

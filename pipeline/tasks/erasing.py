@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 from functools import reduce
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -130,9 +129,7 @@ def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame) -> None:
 
 
 def _without(report: Report, ids: DataFrame) -> Report:
-    lists: list[list[Any]] = [report.hubs]
-    if sample := report.sample:
-        lists += [sample.map, sample.neighbours, *(node.nearest for node in sample.neighbours)]
+    lists = report.node_lists
     rows = [{"id": str(node.id), "type": node.type} for nodes in lists for node in nodes]
     named = ids.sparkSession.createDataFrame(pa.Table.from_pylist(rows, pa.schema({"id": "string", "type": "string"})))
     erased = set(map(tuple, named.join(ids, names_node(named, "id", "type"), "semi").collect()))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark.sql import DataFrame, Observation, SparkSession
@@ -13,13 +14,13 @@ from psembed.learning.metrics import scores
 from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.settings.schema import Settings
 from psembed.pipeline.tasks.recommending import top_k
-from psembed.pipeline.tasks.run_input import read_training_edges, reads_ratings, with_node_types
+from psembed.pipeline.tasks.run_input import input_settings, read_training_edges, reads_ratings, with_node_types
 from psembed.psserver.arrays import unit_rows
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.parquet import write_parquet
 from psembed.spark_jobs.evaluation.links import MIN_EDGES, Links, link_sample
-from psembed.spark_jobs.evaluation.nodes import Labelled
+from psembed.spark_jobs.evaluation.nodes import Labelled, read_labelled
 from psembed.spark_jobs.evaluation.ranking import RankingScores, RankingTest
 from psembed.spark_jobs.evaluation.split import mark_test_rows
 from psembed.spark_jobs.sources.edges import EdgeTable, read_edges
@@ -29,6 +30,43 @@ from psembed.spark_jobs.vectors.run_vectors import RunVectors
 log = logging.getLogger(__name__)
 
 SAME_LENGTH = 3.0  # under a fixed penalty, vectors of length 1 are fitted too weakly
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The flags of `evaluate`."""
+
+    edges: Sequence[str]
+    labels: str | None
+    node_type: str | None
+    train_share: float
+    splits: int
+    same_length: bool
+    test_edges: Sequence[str]
+    top: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        require(self.labels or self.test_edges, "say what to score the run by: --labels, --test-edges or both")
+        require(
+            self.test_edges or not self.edges,
+            "EDGES are the edges that the run trained on; name others with --test-edges",
+        )
+        require(0 < self.train_share < 1, "--train-share must be between 0 and 1")
+        require(1 <= self.splits <= 1000 and 1 <= self.top <= 1000, "--splits and --top are from 1 to 1,000")
+
+
+def evaluate(vectors: RunVectors, asked: Asked, given: dict[str, Any]) -> dict[str, Any]:
+    """`given` has the settings of the input that differ from the run's."""
+    reading, seed = input_settings(vectors, given), asked.seed
+    found: dict[str, Any] = {"run_id": vectors.run.id}
+    if asked.labels:
+        sample = read_labelled(vectors, asked.labels, reading.encoding, asked.node_type, seed)
+        found["classification"] = classify_nodes(sample, asked.train_share, asked.splits, asked.same_length, seed)
+    if asked.test_edges:
+        found["links"], ranking = score_test_edges(vectors, asked.edges, asked.test_edges, reading, asked.top, seed)
+        found["ranking"] = ranking and ranking.model_dump()
+    return found
 
 
 def classify_nodes(sample: Labelled, share: float, splits: int, same_length: bool, seed: int) -> dict[str, Any]:

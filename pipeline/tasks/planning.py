@@ -1,6 +1,7 @@
 """`psembed plan`: what a run would understand and need, without training."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
@@ -18,6 +19,6 @@ def plan(spark: SparkSession, edges: Sequence[str], settings: Settings, say: Cal
         capacity = Capacity.of_tier(tier_status(settings.ps, settings.access()).map)
     else:
         capacity = Capacity(settings.servers, capacity_for(spark, settings.servers))
-    with ingest(spark, Request("run", edges), settings, say=say)[0] as algorithm:
+    with ExitStack() as cached, ingest(spark, Request("run", edges), settings, cached, say=say).algorithm as algorithm:
         requirements = algorithm.requirements(capacity.servers, settings.workers or slots(spark))
         check_fit(requirements, capacity, settings.replicas, say)

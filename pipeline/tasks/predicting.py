@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
 from psembed.learning.classifiers.saved import SavedModel
-from psembed.pipeline.cli.printing import Destination
+from psembed.pipeline.cli.printing import Sink
 from psembed.pipeline.settings.classifiers import PredictSettings
 from psembed.spark_jobs.classifiers import preparation
 from psembed.spark_jobs.classifiers.catalogue import learner_for
@@ -34,7 +34,7 @@ def load_model(spark: SparkSession, path: str) -> SavedModel:
 
 
 def predict_rows(
-    model: SavedModel, vectors: RunVectors, inputs: Sequence[str], settings: PredictSettings, to: Destination
+    model: SavedModel, vectors: RunVectors, inputs: Sequence[str], settings: PredictSettings, to: Sink
 ) -> None:
     """The rows keep their order and their columns."""
     _require_related(model, vectors)

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from psembed.errors import require
-from psembed.pipeline.algorithms import ALGORITHMS
-from psembed.pipeline.cli.printing import Destination
+from psembed.pipeline.cli.printing import Sink
 from psembed.pipeline.tasks.run_input import count_matches, input_settings, read_training_edges, with_node_types
+from psembed.runs.layout import FEATURE_MODEL
+from psembed.runs.ranker import RANKER
 from psembed.spark_jobs.engine.caching import kept
 from psembed.spark_jobs.ranker.stored import RunRanker
 from psembed.spark_jobs.search.listed import ListedNodes, most_popular
@@ -23,6 +25,7 @@ from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
 log = logging.getLogger(__name__)
 
 Order = Literal["ranker", "vectors"]
+MAX_TOP = 10_000  # for each node
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,16 @@ class Wanted:
     keep_edges: bool = False
     reading: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        require(1 <= self.top <= MAX_TOP, f"--top is {self.top!r}; give a count from 1 to {MAX_TOP:,}")
+        require(0.5 <= self.recall <= 1, f"--recall is {self.recall!r}; give a share from 0.5 to 1")
+        require(self.by in (None, *get_args(Order)), f"--by is {self.by!r}; give ranker or vectors")
+        of_edges = self.edges or self.reading.keys() - ({"encoding"} if self.sources or self.candidates else set())
+        require(not (self.keep_edges and of_edges), "--keep-edges reads no edges, so it takes no --edges or input flag")
+        require(not (self.reasons and self.by == "vectors"), "--reasons come from the ranker; leave out --by vectors")
 
-def recommend(run: RunVectors, wanted: Wanted, to: Destination) -> None:
+
+def recommend(run: RunVectors, wanted: Wanted, to: Sink) -> None:
     with ExitStack() as cached:
         _Recommendation(run, wanted, cached).send(to)
 
@@ -64,7 +75,7 @@ def top_k(
 
 
 def _ranker_of(run: RunVectors) -> RunRanker | None:
-    return RunRanker(run) if ALGORITHMS[run.manifest.algorithm].fits_ranker else None
+    return RunRanker(run) if run.manifest.holds(RANKER) else None
 
 
 class _Recommendation:
@@ -76,7 +87,7 @@ class _Recommendation:
         self._sided = bool(self._serves and self._ranker and self._ranker.shape == "two-sided")
         self._among = wanted.among or (None if self._sided else wanted.of)
 
-    def send(self, to: Destination) -> None:
+    def send(self, to: Sink) -> None:
         run, wanted, ranker = self._run, self._wanted, self._chosen_ranker()
         sources, candidates = self._side(wanted.of, "src"), self._side(self._among, "dst")
         unknown, strangers = None, 0
@@ -129,7 +140,12 @@ class _Recommendation:
         side = Side.of(run.present(node_type), run.pair[end == "dst"], run.count(node_type))
         if not (self._sided and self._ranker):
             return side
-        rows = side.rows.join(self._ranker.edges.select(node_hash(end, f"{end}_type").alias("key")), "key", "semi")
+        edges = self._ranker.edges
+        rows = side.rows.join(edges.select(node_hash(end, f"{end}_type").alias("key")), "key", "semi")
+        if run.typed and run.manifest.holds(FEATURE_MODEL):  # a node that has no edge is on the side of its type
+            other = "dst" if end == "src" else "src"
+            types = edges.select(F.col(f"{end}_type").alias("type")).subtract(edges.select(f"{other}_type"))
+            rows = rows.join(types, "type", "anti").unionByName(side.rows.join(types, "type", "semi"))
         return Side(rows := kept(rows, self._cached), rows.count())
 
     def _listed(self, path: str, side: Side, node_type: str | None) -> ListedNodes:

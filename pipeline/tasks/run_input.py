@@ -1,6 +1,7 @@
 """Reads edges the way that a published run read its own."""
 
 import logging
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +39,8 @@ def read_training_edges(run: RunVectors, paths: Sequence[str], settings: SourceS
         f"To run that query again, pass --sql {shlex.quote(str(query))}",
     )
     require(run.manifest.command != "train", f"{run.name} was trained on walks; {advice}")
-    require(run.manifest.inputs or table, f"{run.name} was made from a DataFrame; {advice}")
+    in_memory = any(re.fullmatch(r"DataFrame [0-9a-f]{8}", name) for name in run.manifest.inputs)
+    require((run.manifest.inputs or table) and not in_memory, f"{run.name} was made from a DataFrame; {advice}")
     try:
         return read_edges(
             run.spark, run.manifest.inputs, settings.model_copy(update={"table": table}), ends_differ=True

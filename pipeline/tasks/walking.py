@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from psembed.errors import require
 from psembed.pipeline.algorithms.node2vec import Node2Vec
@@ -25,8 +25,8 @@ def write_walks(context: Context, edges: Sequence[str], out: Place) -> None:
     with suppress(OSError):
         out.remove()
     require(not out.exists(), f"{out} is a link or a mount point; name a new folder inside it")
-    with context.stage("ingest"):
-        algorithm = ingest(context.spark, Request("run", edges), context.settings)[0]
+    with context.stage("ingest"), ExitStack() as cached:
+        algorithm = ingest(context.spark, Request("run", edges), context.settings, cached).algorithm
     assert isinstance(algorithm, Node2Vec)
     with algorithm:
         for attempt in context.attempts("walk"):

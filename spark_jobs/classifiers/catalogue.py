@@ -24,10 +24,13 @@ def learner_for(name: str, *, fitting: bool) -> Learner:
     require(name in LEARNERS, f"this psembed has no model {name!r}; upgrade psembed")
     learner = LEARNERS[name]
     if needed := learner.to_fit if fitting else learner.to_predict:
-        module, extra = needed
-        require(
-            find_spec(module),
-            f"the model {name} needs {module}; install psembed with the extra [{extra}], as in "
-            f"`pip install '.[{extra}]'`, on the driver and the executors",
-        )
+        require_extra(f"the model {name}", *needed)
     return learner
+
+
+def require_extra(user: str, module: str, extra: str) -> None:
+    require(
+        find_spec(module),
+        f"{user} needs {module}; install psembed with the extra [{extra}], as in "
+        f"`pip install '.[{extra}]'`, on the driver and the executors",
+    )

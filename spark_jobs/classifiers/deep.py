@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,8 +16,9 @@ from psembed.learning.classifiers.descent import BATCH, WeightRows
 from psembed.learning.classifiers.features import Features
 from psembed.learning.classifiers.networks import FNN, ROW, Network, Weights
 from psembed.psserver.client.tables import Table
+from psembed.psserver.client.worker import Worker
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
-from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TierAccess, TrainingData
+from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TrainingData
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
@@ -48,13 +51,17 @@ class Round:
         lane = TaskContext.get().partitionId()  # type: ignore[union-attr]
         examples = ((self.features.encode(batch), batch["label"].to_numpy()) for batch in batches)
         rng = np.random.default_rng([self.seed, number, lane])
-        with self.link.connect() as tier:
-            table = Table(tier, self.store)
-            with table.worker(lane, clock=number * ROUND_CLOCKS, cache=False, stay=True) as worker:
-                chunks = examples if self.passes == 1 else list(examples) * self.passes
-                descent.descend(worker, self.network, self.layout, chunks, self.decay, rng)
-            # Go to the round's end, so that a worker with more batches does not wait for this one.
-            table.worker(lane, clock=(number + 1) * ROUND_CLOCKS, stay=True).close()
+        with self.link.connect() as tier, lane_worker(Table(tier, self.store), lane, number) as worker:
+            chunks = examples if self.passes == 1 else list(examples) * self.passes
+            descent.descend(worker, self.network, self.layout, chunks, self.decay, rng)
+
+
+@contextmanager
+def lane_worker(table: Table, lane: int, round_number: int) -> Iterator[Worker]:
+    """Afterwards it goes to the round's end, so that a worker with more batches does not wait for this one."""
+    with table.worker(lane, clock=round_number * ROUND_CLOCKS, cache=False, stay=True) as worker:
+        yield worker
+    table.worker(lane, clock=(round_number + 1) * ROUND_CLOCKS, stay=True).close()
 
 
 class Deep(Learner):
@@ -78,7 +85,9 @@ class Deep(Learner):
             weights |= {name: machine[name] for name in ("input", "rows")}
         most = min(data.workers, data.rows.rdd.getNumPartitions(), data.count // (BATCHES_A_WORKER * BATCH))
         layout, lanes = WeightRows(weights), max(1, most)
-        store = job.create_store("weights", weights_spec(data.tier, len(layout.keys), lanes))
+        servers = len(job.tier.status().map.servers)
+        spec = weights_spec(len(layout.keys), lanes, servers, data.tier.replicas, data.tier.staleness)
+        store = job.create_store("weights", spec)
         table = Table(job.tier, store)
         layout.write(table, weights)
         passes = math.ceil(MIN_STEPS / math.ceil(data.count / BATCH))
@@ -105,17 +114,19 @@ class Deep(Learner):
         return best
 
 
-def weights_spec(access: TierAccess, keys: int, workers: int) -> StoreSpec:
+def weights_spec(
+    keys: int, workers: int, servers: int, replicas: int, staleness: int | None, rate: float = descent.RATE
+) -> StoreSpec:
     table = TableSpec(
         keys=keys,
         width=ROW,
         update="adagrad",
-        parameters={"rate": descent.RATE, "epsilon": descent.FIRST_HISTORY},
+        parameters={"rate": rate, "epsilon": descent.FIRST_HISTORY},
         state_width=ROW,
         workers=workers,
-        staleness=access.staleness,
+        staleness=staleness,
         patience_seconds=PATIENCE_SECONDS,
     )
     # Every step reads every partition, so a small table is better whole than spread.
-    partitions = min(len(access.job.tier.status().map.servers), math.ceil(keys * workers / 20_000))
-    return StoreSpec(partitions=max(1, partitions), replicas=access.replicas, table=table)
+    partitions = min(servers, math.ceil(keys * workers / 20_000))
+    return StoreSpec(partitions=max(1, partitions), replicas=replicas, table=table)

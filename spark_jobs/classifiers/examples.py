@@ -12,11 +12,12 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import require
+from psembed.learning.features import MISSING
 from psembed.spark_jobs.sources.accounting import BAD, check_rows, measure, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list, find_column
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.inputs import open_inputs
-from psembed.spark_jobs.sources.names import DST_TYPES, MISSING, NODE_TYPES, SRC_TYPES
+from psembed.spark_jobs.sources.names import DST_TYPES, NODE_TYPES, SRC_TYPES
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.subjects import EXAMPLES
 from psembed.spark_jobs.sources.table import Field, Table

@@ -18,6 +18,7 @@ from psembed.errors import InputError
 from psembed.psserver.machine import total_memory
 from psembed.spark_jobs.engine.tasks import run_tasks
 
+APP_NAME = "psembed"  # of a session that psembed started
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
 _JVM_FLAGS = [
     "-XX:+IgnoreUnrecognizedVMOptions",
@@ -55,6 +56,7 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     config = {
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
         "spark.driver.memory": f"{heap}m",
+        "spark.driver.maxResultSize": "0",  # a Python caller may ask for the vectors as a pandas table
         "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
         "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
         "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
@@ -68,7 +70,7 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
     }
     fresh = SparkSession.getActiveSession() is None
     with nullcontext() if verbose else _silent_children():
-        spark = _session({"spark.app.name": "psembed", **_CHEAP_QUERIES, **config})
+        spark = _session({"spark.app.name": APP_NAME, **_CHEAP_QUERIES, **config})
     if fresh:
         threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
     return spark

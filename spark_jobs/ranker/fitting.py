@@ -36,6 +36,7 @@ def fit_ranker(
 
     Paths and counts are of the edges up to the cut, so they know no more of the held-out ones than of the future.
     """
+    content = "content" in targets.columns
     held, history = edges.where("held_out"), edges.where("not held_out")
     history = history if cut is None else history.where(F.col("time") <= cut)
     src, dst = node_hash("src", "src_type"), node_hash("dst", "dst_type")
@@ -43,7 +44,7 @@ def fit_ranker(
     training = history.drop("time") if cut is None else history
     with RankingTest(training, tested, shape != "undirected", TOP, seed) as test, ExitStack() as cached:
         if not test.sampled:
-            return Fitted(fixed_order(), 0, None)
+            return Fitted(fixed_order(content), 0, None)
         apart = arcs_of(held, shape).join(arcs_of(tested, shape), "key", "anti")
         wants = apart.groupBy("key").agg(F.collect_list("other").alias("want")).orderBy("key").limit(MOST_SOURCES)
         wants = wants.unionByName(test.sources.select("key"), allowMissingColumns=True)
@@ -53,7 +54,7 @@ def fit_ranker(
         near = kept(passes.near(dim, RECALL), cached)
         found, fitting = passes.candidates(near, reasons=False), F.isnotnull("want")
         gathered = passes.finish(examples, EXAMPLES_SCHEMA, found.where(fitting)).repartition(1)
-        ((network, count),) = run_on_partitions(gathered, partial(fit_examples, seed=seed))
+        ((network, count),) = run_on_partitions(gathered, partial(fit_examples, seed=seed, content=content))
         by_vectors = near.join(test.sources.select("key"), src == F.col("key"), "semi")
         scores = test.score({"ranker": passes.top(network, found.where(~fitting)), "vectors": by_vectors})
         return Fitted(network, count, scores)

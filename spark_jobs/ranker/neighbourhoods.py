@@ -8,15 +8,12 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from psembed.learning.ranker.candidates import LIST_LENGTH
-from psembed.learning.ranker.features import COUNTS, HALF_LIVES
+from psembed.learning.ranker.features import COUNTS, HALF_LIVES, NOW_QUANTILE, POPULARITIES
 from psembed.learning.ranker.lists import Lists, starts_of
 from psembed.runs.ranker import Shape
 from psembed.spark_jobs.engine.caching import kept
 from psembed.spark_jobs.engine.tasks import partitions_for
 from psembed.spark_jobs.vectors.run_vectors import node_hash
-
-POPULARITIES = ("in_degree", "popularity_0", "popularity_2")  # the last two need times
-_NOW = 0.999  # the quantile of the times that counts as the present, so that a few wrong dates do not
 
 
 def arcs_of(edges: DataFrame, shape: Shape) -> DataFrame:
@@ -44,7 +41,7 @@ class Neighbourhoods:
 
     def __init__(self, edges: DataFrame, shape: Shape, candidates: DataFrame, cached: ExitStack) -> None:
         self.shape, self.cached, self.arcs = shape, cached, kept(arcs_of(edges, shape), cached)
-        times = F.percentile_approx("time", [0.5, _NOW])
+        times = F.percentile_approx("time", [0.5, NOW_QUANTILE])
         self.size, usual, quantiles = self.arcs.agg(F.count("*"), F.avg(F.log("weight")), times).collect()[0]
         middle, now = quantiles or (0, 0)
         self.timed = now > middle

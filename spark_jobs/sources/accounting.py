@@ -67,6 +67,10 @@ class Checked:
     values: dict[str, Any]  # of the measures
 
     @property
+    def dropped(self) -> int:
+        return sum(self.counts[verdict] for verdict in BAD)
+
+    @property
     def kept(self) -> DataFrame:
         return self.rows.where("verdict is null").drop("verdict", "example")
 

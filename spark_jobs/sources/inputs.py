@@ -1,8 +1,10 @@
 """The one reader of tables: opens each input, whatever its format and whatever its rows are."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from itertools import chain
+from types import MappingProxyType
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -24,6 +26,9 @@ from psembed.spark_jobs.sources.subjects import EDGES, Subject
 from psembed.spark_jobs.sources.table import Field, Table, from_frame, partition_fields
 from psembed.spark_jobs.sources.values import MAX_ID_BYTES
 
+# The tables that a Python caller gave in place of paths, by the names that stand for them in the settings.
+IN_MEMORY = ContextVar[Mapping[str, DataFrame]]("in_memory", default=MappingProxyType({}))
+
 
 def open_inputs(
     spark: SparkSession, inputs: Sequence[str] | DataFrame, settings: SourceSettings, subject: Subject = EDGES
@@ -34,6 +39,8 @@ def open_inputs(
     if isinstance(inputs, DataFrame):
         require(not inputs.isStreaming, "the DataFrame is a stream; pass a batch DataFrame")
         return [from_frame("the DataFrame", inputs, "a Spark DataFrame")]
+    if len(inputs) == 1 and inputs[0] in IN_MEMORY.get():
+        return open_inputs(spark, IN_MEMORY.get()[inputs[0]], settings, subject)
     if settings.table is not None:
         with explained(f"--table {settings.table}", any_failure=True):
             return [from_frame(settings.table, spark.table(settings.table), "a catalog table")]

@@ -1,4 +1,6 @@
-"""Reads the tables that say one thing of each node: its labels, or its type."""
+"""Reads the tables that say one thing of each node: its labels, its type or its name."""
+
+from functools import reduce
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -55,6 +57,17 @@ def read_node_types(spark: SparkSession, path: str, encoding: str) -> DataFrame:
             "use --src-type and --dst-type, or src_type and dst_type columns in the edges"
         )
     return nodes.select("node", "type")
+
+
+def read_node_names(spark: SparkSession, path: str, encoding: str) -> DataFrame | None:
+    """The strings `id`, `type` and `name`, if a table of node types has a column of names too."""
+    found = []
+    for table in open_inputs(spark, [path], SourceSettings(encoding=encoding), NODES):
+        node, kind = _columns(table, NODES, "type", names.NODE_TYPES)
+        if name := by_name(table, names.NODE_NAMES, _ONE, [one for one in table.fields if one not in (node, kind)]):
+            cells = (F.col(field.key).cast("string") for field in (node, kind, name))
+            found.append(table.frame.where("verdict is null").select(*cells).toDF("id", "type", "name"))
+    return reduce(DataFrame.union, found) if found else None
 
 
 def _columns(table: Table, subject: Subject, what: str, usual: list[frozenset[str]]) -> tuple[Field, Field]:

@@ -39,10 +39,10 @@ TIMES = [
 SRC_TYPES = [_words("srctype sourcetype fromtype")]
 DST_TYPES = [_words("dsttype desttype destinationtype targettype totype")]
 NODES = [_words("node id vertex"), _words("name")]
+NODE_NAMES = [_words("name"), _words("title"), _words("displayname")]
 NODE_TYPES = [_words("type nodetype"), _words("kind")]
 LABELS = [_words("label labels"), _words("class category group target")]
 WALKS = [_words("walk walks")]
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]  # in a cell
 # Beside `user`, these name another user.
 _PEOPLE = r"friend|follow|contact|connect|neighbo|trust|refer|other|target|dst|dest|to$|person|.*(er|or|ee|ent|ant)$"
 
@@ -79,6 +79,10 @@ def has_ends(names: Sequence[str]) -> bool:
 def is_column_like(name: str) -> bool:
     """Whether a value reads more like the name of a column than like an id."""
     return stem(name) in _ANY_USUAL or bool(re.search(r"(?i:[_ .](id|name|key|code))$|[a-z]I[dD]$", name))
+
+
+def names_a_node(name: str) -> bool:
+    return is_column_like(name) or stem(name) in _ACTORS | _THINGS
 
 
 def are_different_kinds(source: str, destination: str) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from psembed.learning.features import MISSING
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.values import is_value
 
@@ -45,7 +46,7 @@ def _guess_edge_header(first: Row, rest: list[list[str]]) -> bool | None:
         return True
     above_numbers = [bool(cell and below) and all(map(is_value, below)) for cell, below in columns]
     column_like = any(map(names.is_column_like, first))
-    words = not any(_has_digit(cell) or cell.lower() in names.MISSING for cell in first if cell)
+    words = not any(_has_digit(cell) or cell.lower() in MISSING for cell in first if cell)
     if words and len(rest) > 2 and any(above_numbers) and (column_like or all(above_numbers) or len(columns) > 2):
         return True
     numbered = pair and re.match(r"(?i)(node|vertex|id)_?1", first[pair[0]]) and not any(map(_has_digit, ids))
@@ -82,5 +83,6 @@ LABELS, NODES = (
 )
 NAMED = Subject("rows", lambda row: names.has_ends(row) or _names_nodes(row), lambda *_: True)  # must have a header
 EXAMPLES = replace(NAMED, name="examples")
+FEATURES = replace(NAMED, name="features", form="give it a header, such as id,age,city")
 IDS = Subject("ids", _names_ids, form="write one id a line")
 WALKS = Subject("walks", lambda row: names.any_of(row, names.WALKS), form="write one walk a line")

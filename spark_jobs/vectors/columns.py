@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def vector_column(matrix: np.ndarray) -> pa.Array:
@@ -10,9 +11,9 @@ def vector_column(matrix: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, matrix.ravel())
 
 
-def float_matrix(column: pa.Array) -> np.ndarray:
+def float_matrix(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """The inverse of `vector_column`. An empty column gives no rows of one column."""
-    return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), -1 if len(column) else 1)
+    return pc.list_flatten(column).to_numpy(zero_copy_only=False).reshape(len(column), -1 if len(column) else 1)
 
 
 def binary_column(matrix: np.ndarray) -> pa.Array:
@@ -26,3 +27,11 @@ def binary_column(matrix: np.ndarray) -> pa.Array:
 def binary_matrix(column: pa.Array, kind: type = np.float32) -> np.ndarray:
     """The inverse of `binary_column`."""
     return np.frombuffer(b"".join(column.to_pylist()), kind).reshape(len(column), -1)
+
+
+def optional_matrix(column: pa.Array, width: int) -> np.ndarray:
+    """As `binary_matrix`, with zeros for a null."""
+    matrix = np.zeros((len(column), width), np.float32)
+    if len(present := column.drop_null()):
+        matrix[column.is_valid().to_numpy(zero_copy_only=False)] = binary_matrix(present)
+    return matrix

@@ -33,7 +33,7 @@ def smoothed(own: np.ndarray, near: np.ndarray, smooth: float, length: float) ->
 
 
 def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None, smooth: float, recipe: Recipe) -> DataFrame:
-    """`id`, `type` if there is one, and `vector`: `smoothed` over `graph`, or plain U + V if `smooth` is 0."""
+    """`id`, `type` if there is one, `index`, and `vector`: `smoothed` over `graph`, or U + V if `smooth` is 0."""
 
     def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
         u, v = values[:, 0], values[:, 1]
@@ -44,9 +44,7 @@ def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None, smoo
         ]
 
     keys = nodes.table.select(*nodes.key_columns, "index")
-    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, recipe.smoothed_v).drop(
-        "index"
-    )
+    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, recipe.smoothed_v)
 
 
 def state(nodes: Nodes, link: TierLink, store: str, graph: str | None = None) -> DataFrame:

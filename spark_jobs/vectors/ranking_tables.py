@@ -6,14 +6,19 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, FloatType, StructField, StructType
 
-from psembed.learning.ranking.vectors import ROLES, published
+from psembed.learning.features import WIDTH
+from psembed.learning.features.predictor import Predictor
+from psembed.learning.ranking.recipe import RankingRecipe
+from psembed.learning.ranking.vectors import ROLES, leaning, published, trust_in
 from psembed.psserver.arrays import blocks, unit_rows
 from psembed.psserver.client.slices import SlicesClient
 from psembed.spark_jobs.engine.tasks import Batches, TierLink
+from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.graph.interactions import Interactions
 from psembed.spark_jobs.graph.numbering import Nodes
-from psembed.spark_jobs.vectors.columns import binary_column, vector_column
+from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, optional_matrix, vector_column
 from psembed.spark_jobs.vectors.export import with_rows
+from psembed.spark_jobs.vectors.run_vectors import with_key
 
 
 def roles(data: Interactions) -> dict[str, str]:
@@ -21,25 +26,46 @@ def roles(data: Interactions) -> dict[str, str]:
     return {"vector": ROLES["vector"]} if data.sides_are_types else ROLES
 
 
-def embeddings(data: Interactions, link: TierLink, store: str, popularity: float, doubt: float) -> DataFrame:
+def embeddings(
+    data: Interactions,
+    link: TierLink,
+    store: str,
+    popularity: float,
+    recipe: RankingRecipe,
+    features: NodeFeatures | None,
+) -> DataFrame:
+    """With `features`, a node's direction leans to the one that they predict: the more, the fewer edges it has."""
     nodes, sides, names = data.graph.nodes, data.targets if data.two_sided else None, list(roles(data))
     keys = nodes.table.select(*nodes.key_columns).schema
     schema = StructType([*keys, *(StructField(name, ArrayType(FloatType())) for name in names)])
+
+    rows = with_key(nodes.table.select(*nodes.key_columns, "index", "degree", "visits"))
+
+    def fit(_: str | None, sample: pa.Table) -> Predictor:
+        with link.connect() as tier:
+            directions = unit_rows(SlicesClient(tier, store).read(sample["index"].to_numpy())[0][:, 0])
+        return Predictor.fit(binary_matrix(sample["code"]), directions, [], cosine=False)
+
+    predictors = features.fit_by_type(rows.select("key", "index"), fit) if features else {}
+    if features:
+        rows = rows.join(features.codes.select("key", "code", F.col("type").alias("coded_type")), "key", "left")
 
     def pull(batches: Batches) -> Batches:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
-                index, trust, bias = (column.to_numpy() for column in batch.columns[-3:])
-                vectors = published(slices.read(index)[0][:, 0], trust, bias, sides.holds(index) if sides else None)
-                columns = [*batch.columns[:-3], *(vector_column(vectors[name]) for name in names)]
+                index, degree, bias = (batch[name].to_numpy() for name in ("index", "degree", "bias"))
+                own = slices.read(index)[0][:, 0]
+                for kind, predictor in predictors.items():
+                    codes = optional_matrix(batch["code"], WIDTH)
+                    at = codes.any(axis=1) & (batch["coded_type"].to_numpy(zero_copy_only=False) == kind)
+                    own[at] = leaning(own[at], predictor.expected(codes[at]), degree[at], recipe.feature_pull)
+                vectors = published(own, trust_in(degree, recipe.doubt), bias, sides.holds(index) if sides else None)
+                columns = [*batch.columns[: len(keys)], *(vector_column(vectors[name]) for name in names)]
                 yield pa.RecordBatch.from_arrays(columns, schema.names)
 
-    trust = 1 / (1 + doubt / F.sqrt("degree"))
     bias = popularity * F.log1p(F.col("visits") / data.mean_weight)
-    return nodes.table.select(*nodes.key_columns, "index", trust.alias("trust"), bias.alias("bias")).mapInArrow(
-        pull, schema
-    )
+    return rows.withColumn("bias", bias).drop("key").mapInArrow(pull, schema)
 
 
 def state(nodes: Nodes, link: TierLink, store: str) -> DataFrame:

@@ -19,6 +19,11 @@ def node_hash(id_column: str = "id", type_column: str | None = "type") -> Column
     return key_hash(node_key(id_column, type_column), typed=type_column is not None)
 
 
+def with_key(table: DataFrame) -> DataFrame:
+    """A table that has `id`, and perhaps `type`, with the `node_hash` as `key`."""
+    return table.withColumn("key", node_hash("id", "type" if "type" in table.columns else None))
+
+
 class RunVectors(RunReader):
     def __init__(self, spark: SparkSession, out: str, run_id: str | None) -> None:
         super().__init__(Run.published(locate(spark, out), run_id))

@@ -14,7 +14,6 @@ from psembed.learning.classifiers.networks import FNN, HNN, ROW, WideDeep
 from psembed.learning.classifiers.selection import Moments, choose_features
 from psembed.psserver.client.tables import Table
 from psembed.spark_jobs.classifiers.deep import weights_spec
-from psembed.spark_jobs.classifiers.learner import TierAccess
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.scoring import Quality
 
@@ -119,7 +118,7 @@ def test_steps_against_a_table_are_adagrad_and_a_retried_task_takes_none_twice(j
     features, labels = features_of(batch), batch["label"].to_numpy()
     (network, weights), inputs = started(WideDeep, features), features.encode(batch)
     layout = descent.WeightRows(weights)
-    table = Table(job.tier, job.create_store("weights", weights_spec(TierAccess(None, job, 1, 0), len(layout.keys), 1)))
+    table = Table(job.tier, job.create_store("weights", weights_spec(len(layout.keys), 1, 2, 1, 0)))
     layout.write(table, weights)
     for steps in (2, 3):
         with table.worker(0, clock=0, cache=False, stay=True) as worker:

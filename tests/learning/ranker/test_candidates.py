@@ -4,7 +4,7 @@ import pytest
 
 from psembed.learning.ranker import candidates, paths
 from psembed.learning.ranker.candidates import FLOOR, NO_REASON, CandidateSearch, related_nodes
-from psembed.learning.ranker.features import NAMES, describe
+from psembed.learning.ranker.features import describe, names
 from psembed.learning.ranker.lists import Lists
 from psembed.learning.ranker.ordering import Ordering, examples, fit_examples, fixed_order
 from tests.learning.ranker.graphs import KEYS, key_of, node_table, path_columns, random_graph, steps
@@ -74,7 +74,7 @@ def test_features_and_order_are_those_of_numpy():
     table = node_table(graph)
     found, vectors = search(table), np.array(table["vector"].to_pylist())[:, :-1]
     ((_, lists, _, rows),) = describe(found, table)
-    column = dict(zip(NAMES, rows.T, strict=True))
+    column = dict(zip(names(False), rows.T, strict=True))
     for n, (u, j) in enumerate(zip(lists.owners, lists.values, strict=True)):
         nearness = vectors[np.flatnonzero(graph[u])[: candidates.COMPARED]] @ vectors[j]
         leading = np.sort(np.r_[nearness, 0, 0, 0])[::-1][:3]

@@ -10,10 +10,10 @@ import pytest
 import psembed
 from psembed import DivergedError, InputError
 from psembed.learning.factorisation import recipe
-from psembed.pipeline.embedding.flow import make_run
-from psembed.pipeline.embedding.ingest import Request
 from psembed.pipeline.settings.algorithms import load_settings
 from psembed.psserver.launcher import LocalTier
+from psembed.runs.layout import Run
+from psembed.runs.storage.places import LocalPlace
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.training.checkpoints import Checkpoints
 from psembed.spark_jobs.training.factorisation import rounds
@@ -40,9 +40,8 @@ def run(spark, standing, rated, tmp_path):
 
     def publish(**given):
         usual = {"algorithm": "mf", "dim": 8, "epochs": 8, "ps": standing.address, "run_id": "r"}
-        published = make_run(
-            spark, Request("run", spark.createDataFrame(rated)), tmp_path, load_settings(usual | given)
-        )
+        psembed.embed(rated, tmp_path, **usual | given)
+        published = Run.published(LocalPlace(tmp_path), (usual | given)["run_id"])
         return published, published.report().as_dict()
 
     return publish

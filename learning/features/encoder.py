@@ -1,0 +1,124 @@
+"""From a node's rows of a table to its code: TF-IDF of its words, its scaled numbers, and a truncated SVD of both."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from psembed.errors import InputError, require
+from psembed.learning.features import MISSING, WIDTH
+from psembed.learning.features.columns import Column, Terms, describe_columns, is_long, parse
+
+MOST_TERMS = 16_384  # the commonest are kept
+
+
+class Cells(NamedTuple):
+    """The rows of `size` nodes."""
+
+    size: int
+    owners: np.ndarray  # of each row
+    cells: np.ndarray  # [row, column], of text or None
+
+    @classmethod
+    def of(cls, column: pa.Array, width: int) -> Self:
+        """From a list for each node, of rows, of `width` cells."""
+        owners = np.arange(len(column)).repeat(column.value_lengths().to_numpy())
+        return cls(len(column), owners, column.flatten().flatten().to_numpy(zero_copy_only=False).reshape(-1, width))
+
+    @classmethod
+    def of_one(cls, values: Mapping[str, Any] | Iterable[str], columns: Sequence[str]) -> Self:
+        """From Python's values: by column, or for a long table its features, alone or with their values."""
+        if isinstance(values, str) or not (hasattr(values, "items") or is_long(columns)):
+            raise InputError(
+                f"`features` is {values!r:.60}; give a dict with some of the keys {', '.join(columns[:20])}"
+            )
+        pairs = list(values.items() if hasattr(values, "items") else ((name, 1) for name in values))
+        if is_long(columns):
+            rows = [[_cell(name), _cell(value)][: len(columns)] for name, value in pairs if value]
+        else:
+            given = {str(name).strip().casefold(): _cell(value) for name, value in pairs}
+            rows = [[given.pop(name.casefold(), None) for name in columns]]
+            require(
+                not given,
+                f"the run's features have no column {min(given, default='')!r}, but {', '.join(columns[:20])}",
+            )
+        return cls(1, np.zeros(len(rows), np.int64), np.array(rows, object).reshape(-1, len(columns)))
+
+
+def _cell(value: Any) -> str | None:
+    """As a table would have it."""
+    if isinstance(value, list | tuple | set | np.ndarray):
+        return json.dumps(np.asarray(list(value)).tolist())
+    return None if pd.isna(value) or (text := str(value).strip()).lower() in MISSING else text
+
+
+class Encoded(NamedTuple):
+    codes: np.ndarray  # float32 [node, WIDTH]; zeros for a node with no term that the encoder knows
+    faults: dict[int, str]  # by node: a cell that was left out
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Over the nodes that it was fitted on, codes have the mean 0 and a mean squared length of 1."""
+
+    columns: list[Column]
+    decimal_comma: bool
+    terms: np.ndarray  # rising
+    rarity: np.ndarray  # of each term: its inverse document frequency, or 1 for a number
+    projection: np.ndarray  # [term, at most WIDTH]
+    offset: np.ndarray
+
+    @classmethod
+    def fit(cls, names: Sequence[str], sample: Cells, decimal_comma: bool, seed: int = 0) -> Self:
+        """A term that only one node has tells nothing of another, and is dropped."""
+        from sklearn.utils.extmath import randomized_svd
+
+        columns = describe_columns(names, sample.cells, decimal_comma)
+        found = _merged(columns, sample, decimal_comma)[0]
+        terms, counts = np.unique(found.hashes, return_counts=True)
+        kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_TERMS, (counts > 1).sum())])
+        rarity = np.where(terms[kept] < 0, 1, 1 + np.log(sample.size / counts[kept])).astype(np.float32)
+        nothing = np.zeros((len(kept), 0), np.float32)
+        encoder = cls(columns, decimal_comma, terms[kept], rarity, nothing, np.zeros(0, np.float32))
+        matrix, known = encoder._matrix(found, sample.size)
+        if not matrix.count_nonzero():
+            return encoder
+        projection = randomized_svd(matrix, min(WIDTH, *matrix.shape), n_iter=4, random_state=seed % 2**32)[2].T
+        codes = matrix[known] @ projection
+        if (spread := np.sqrt(codes.var(axis=0).sum())) < 1e-5:
+            return encoder
+        return replace(encoder, projection=projection / spread, offset=codes.mean(axis=0) / spread)
+
+    def __call__(self, nodes: Cells) -> Encoded:
+        found, faults = _merged(self.columns, nodes, self.decimal_comma)
+        matrix, known = self._matrix(found, nodes.size)
+        codes = np.zeros((nodes.size, WIDTH), np.float32)
+        codes[known, : len(self.offset)] = matrix[known] @ self.projection - self.offset
+        return Encoded(codes, faults)
+
+    def _matrix(self, found: Terms, count: int) -> tuple[csr_array, np.ndarray]:
+        """A row a node, whose words together have the length 1; and the nodes that have a known term."""
+        places = np.searchsorted(self.terms, found.hashes)
+        kept = np.append(self.terms, 0)[places] == found.hashes
+        nodes, places, is_word = found.rows[kept], places[kept], found.hashes[kept] >= 0
+        values = found.values[kept] * self.rarity[places]
+        values /= np.where(is_word, np.sqrt(np.bincount(nodes, values**2 * is_word, count))[nodes].clip(1e-30), 1)
+        return csr_array((values.astype(np.float32), (nodes, places)), (count, len(self.terms))), np.unique(nodes)
+
+
+def _merged(columns: list[Column], nodes: Cells, decimal_comma: bool) -> tuple[Terms, dict[int, str]]:
+    """Each term of each node once, with its highest value. Two values of one number are a fault."""
+    (rows, hashes, values), by_row = parse(columns, nodes.cells, decimal_comma)
+    order = np.lexsort((-values, hashes, nodes.owners[rows]))
+    owners, hashes, values = nodes.owners[rows][order], hashes[order], values[order]
+    again = np.zeros(len(order), bool)
+    again[1:] = (owners[1:] == owners[:-1]) & (hashes[1:] == hashes[:-1])
+    torn = owners[again & (hashes < 0) & (values != np.roll(values, 1))]
+    advice = "its rows disagree in a column of numbers; if those are codes, name the column `feature`"
+    faults = dict.fromkeys(torn.tolist(), advice) | {int(nodes.owners[row]): fault for row, fault in by_row.items()}
+    return Terms(owners[~again], hashes[~again], values[~again]), faults

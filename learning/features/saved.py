@@ -1,0 +1,74 @@
+"""`features.json`: each node type's encoder and predictor. It names no node, and loading it runs no code from it."""
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from psembed.errors import InputError, require
+from psembed.learning.classifiers.saved import Array
+from psembed.learning.features.columns import Column
+from psembed.learning.features.encoder import Encoder
+from psembed.learning.features.predictor import Predictor
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class TypeModel:
+    encoder: Encoder
+    predictor: Predictor  # gives the run's vector columns side by side, in the manifest's order
+
+
+FeatureModel = dict[str | None, TypeModel]  # by node type, which is None in a graph without types
+
+
+class _StoredType(BaseModel):
+    type: str | None
+    columns: list[Column]
+    decimal_comma: bool
+    terms: list[int]
+    rarity: Array
+    projection: Array
+    offset: Array
+    layers: list[tuple[Array, Array]]
+    length: float | None
+    explained: float
+
+    @classmethod
+    def of(cls, node_type: str | None, model: TypeModel) -> Self:
+        encoder, predictor = model.encoder, model.predictor
+        return cls(
+            type=node_type,
+            columns=encoder.columns,
+            decimal_comma=encoder.decimal_comma,
+            terms=encoder.terms.tolist(),
+            **{name: Array.of(getattr(encoder, name)) for name in ("rarity", "projection", "offset")},
+            layers=[(Array.of(weights), Array.of(biases)) for weights, biases in predictor.layers],
+            length=predictor.length,
+            explained=predictor.explained,
+        )
+
+    def model(self) -> TypeModel:
+        arrays = (array.values() for array in (self.rarity, self.projection, self.offset))
+        layers = [(weights.values(), biases.values()) for weights, biases in self.layers]
+        return TypeModel(
+            Encoder(self.columns, self.decimal_comma, np.array(self.terms, np.int64), *arrays),
+            Predictor(layers, self.length, self.explained),
+        )
+
+
+def to_json(model: FeatureModel) -> str:
+    return json.dumps({"format": FORMAT, "types": [_StoredType.of(*each).model_dump() for each in model.items()]})
+
+
+def from_json(text: bytes, file: str) -> FeatureModel:
+    try:
+        stored = json.loads(text)
+        version = stored["format"]
+        require(version == FORMAT, f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed")
+        return {each.type: each.model() for each in map(_StoredType.model_validate, stored["types"])}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is damaged") from None

@@ -1,0 +1,1 @@
+"""The Python functions that use Spark. docs/python.md describes them."""

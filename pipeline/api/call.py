@@ -1,0 +1,140 @@
+"""One call from Python: its Spark session, the tables that it was given, and the kind of table that it answers in."""
+
+import logging
+import os
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.classic.dataframe import DataFrame as ClassicDataFrame
+from rich.console import Console
+
+from psembed.errors import require
+from psembed.pipeline.api.tables import Graph, Ids, Path, from_arrow, library_of, to_arrow
+from psembed.pipeline.cli.printing import Destination, Sink
+from psembed.pipeline.cli.spark import usable_cores
+from psembed.spark_jobs.engine.session import APP_NAME, start_spark
+from psembed.spark_jobs.engine.tasks import partitions_for, task_errors
+from psembed.spark_jobs.sources.inputs import IN_MEMORY
+from psembed.spark_jobs.vectors.run_vectors import RunVectors
+
+
+class Call:
+    """A table in memory gets a name, by which the readers take it as they would a path."""
+
+    def __init__(self, tables: list[Any], workers: int | None) -> None:
+        frames = [table for table in tables if isinstance(table, DataFrame)]
+        require(
+            all(isinstance(frame, ClassicDataFrame) for frame in frames),
+            "the DataFrame belongs to a Spark Connect session; psembed needs a classic one",
+        )
+        try:
+            self.spark = frames[0].sparkSession if frames else SparkSession.active()
+        except PySparkRuntimeError:  # there is none
+            self.spark = start_spark(workers or usable_cores())
+        self.frames: dict[str, DataFrame] = {}
+        self.implied: dict[str, Any] = {}  # settings, by the form of the tables
+        self.result: Any = None
+        first = next((table for table in tables if isinstance(table, DataFrame) or library_of(table)), None)
+        own_session = self.spark.sparkContext.appName == APP_NAME
+        self._library = library_of(first)
+        self._in_spark = isinstance(first, DataFrame) or (first is None and not own_session)
+
+    def paths(self, given: "Graph | None", role: str) -> list[str]:
+        if given is None or isinstance(given, str | os.PathLike):
+            return [] if given is None else [os.fspath(given)]
+        if isinstance(given, list | tuple) and all(isinstance(path, str | os.PathLike) for path in given):
+            return [os.fspath(path) for path in given]
+        if isinstance(given, DataFrame):
+            name, frame = f"DataFrame {given.semanticHash() & 0xFFFFFFFF:08x}", given
+        else:
+            table, implied = to_arrow(given, role)
+            require(len(table), f"`{role}` has no rows")
+            name, frame = f"DataFrame {_checksum(table):08x}", self._frame(table)
+            self.implied |= implied
+        self.frames[name] = frame
+        return [name]
+
+    def ids(self, given: "Ids | None", role: str) -> str | None:
+        if given is not None and not isinstance(given, str | os.PathLike) and not hasattr(given, "columns"):
+            given = pa.table({"id": pa.array(map(str, given), pa.string())})
+        return next(iter(self.paths(given, role)), None)
+
+    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """With names for the tables among them, and with what the form of the edges implies."""
+        settings, features = self.implied | given, given.get("features")
+        if given.get("nodes") is not None:
+            settings["nodes"] = self.paths(given["nodes"], "nodes")[0]
+        if isinstance(features, Mapping):
+            settings["features"] = [f"{kind}={self.paths(table, 'features')[0]}" for kind, table in features.items()]
+        elif features is not None:
+            several = features if isinstance(features, list | tuple) else [features]
+            settings["features"] = [self.paths(table, "features")[0] for table in several]
+        return settings
+
+    def run(self, out: Path, run_id: str | None) -> RunVectors:
+        return RunVectors(self.spark, os.fspath(out), run_id)
+
+    def sink(self, to: Path | None) -> Sink:
+        """Without `to`, the rows become `result`."""
+        return self if to is None else Destination(self.spark, os.fspath(to))
+
+    def expect(self, rows: int) -> None:
+        """A caller may ask for any number."""
+
+    def take(self, frame: DataFrame, stored: bool = False) -> None:
+        """A frame that is `stored` reads files that outlast the call."""
+        with task_errors():
+            if self._in_spark:
+                self.result = frame if stored else frame.localCheckpoint()
+            else:
+                self.result = from_arrow(frame.toArrow(), self._library)
+
+    def _frame(self, table: pa.Table) -> DataFrame:
+        """Cut off from its plan, in which Spark would keep the rows and evaluate each query on the driver."""
+        frame = self.spark.createDataFrame(table)
+        return frame.coalesce(partitions_for(self.spark, len(table))).localCheckpoint(eager=False)
+
+
+@contextmanager
+def python_call(*tables: Any, settings: Mapping[str, Any]) -> Iterator[Call]:
+    """`tables` are the arguments that may be tables. The first that is one decides the kind of the answer."""
+    features = settings.get("features")
+    several = list(features.values()) if isinstance(features, Mapping) else features
+    others = [*(several if isinstance(several, list | tuple) else [several]), settings.get("nodes")]
+    workers = settings.get("workers")
+    with _shown_in_notebook():
+        call = Call([*tables, *others], workers if isinstance(workers, int) and workers > 0 else None)
+        token = IN_MEMORY.set(call.frames)
+        try:
+            yield call
+        finally:
+            IN_MEMORY.reset(token)
+
+
+@contextmanager
+def _shown_in_notebook() -> Iterator[None]:
+    """The log, with its lines of progress, goes to the cell, unless the caller has set up logging."""
+    logger, handler = logging.getLogger("psembed"), logging.StreamHandler(sys.stdout)
+    if shown := Console().is_jupyter and not logger.hasHandlers() and logger.level == logging.NOTSET:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        if shown:
+            logger.removeHandler(handler)
+            logger.setLevel(logging.NOTSET)
+
+
+def _checksum(table: pa.Table) -> int:
+    """So that a run id which is given again is known to be for the same rows."""
+    checksum = 0
+    for batch in table.combine_chunks().to_batches(100_000):
+        checksum = zlib.crc32(batch.serialize(), checksum)
+    return checksum

@@ -1,0 +1,127 @@
+"""The functions that use a published run. Each does what the command of its name does, with its flags as keywords.
+
+One that gives a table returns it, in the kind of table that it was given. With `to`, it writes the table instead.
+"""
+
+import os
+from typing import Any, Literal
+
+from psembed.errors import require
+from psembed.pipeline.api.call import Call, python_call
+from psembed.pipeline.api.tables import Graph, Ids, Path, Table
+from psembed.pipeline.settings.classifiers import FitSettings, PredictSettings
+from psembed.pipeline.settings.loading import load_into
+from psembed.pipeline.tasks import evaluation, fitting, inferring, predicting, recommending, searching
+from psembed.spark_jobs.classifiers.catalogue import learner_for
+from psembed.spark_jobs.sources.settings import SourceSettings
+
+
+def recommend(
+    out: Path,
+    top: int = 10,
+    *,
+    type: str | None = None,
+    among: str | None = None,
+    sources: "Ids | None" = None,
+    candidates: "Ids | None" = None,
+    by: Literal["ranker", "vectors"] | None = None,
+    reasons: bool = False,
+    edges: "Graph | None" = None,
+    keep_edges: bool = False,
+    recall: float = 0.97,
+    to: Path | None = None,
+    run_id: str | None = None,
+    **reading: Any,
+) -> Any:
+    """Each source's best candidates: `src`, `rank`, `dst` and `score`. `reading` says how `edges` are read."""
+    with python_call(sources, candidates, edges, settings=reading) as call:
+        listed, paths = (call.ids(sources, "sources"), call.ids(candidates, "candidates")), call.paths(edges, "edges")
+        given = _reading(call, reading)
+        wanted = recommending.Wanted(top, recall, type, among, by, *listed, reasons, paths, keep_edges, given)
+        recommending.recommend(call.run(out, run_id), wanted, call.sink(to))
+        return call.result
+
+
+def lookalike(
+    out: Path,
+    seeds: Ids,
+    top: int = 100,
+    *,
+    type: str | None = None,
+    among: str | None = None,
+    encoding: str = "UTF-8",
+    to: Path | None = None,
+    run_id: str | None = None,
+) -> Any:
+    """The nodes that are most like the `seeds`: `id`, any `type`, and `score`."""
+    require(top >= 1, f"`top` is {top!r}; give a count from 1 up")
+    with python_call(seeds, settings={}) as call:
+        path = str(call.ids(seeds, "seeds"))
+        searching.lookalike(call.run(out, run_id), path, encoding, type, among, top, call.sink(to))
+        return call.result
+
+
+def infer(
+    out: Path,
+    edges: "Graph | None" = None,
+    features: "Table | list[Table] | dict[str, Table] | None" = None,
+    *,
+    to: Path | None = None,
+    run_id: str | None = None,
+    **reading: Any,
+) -> Any:
+    """Vectors for the nodes that the run lacks, from their `edges`, their `features` or both."""
+    with python_call(edges, settings=reading | {"features": features}) as call:
+        paths, tables = call.paths(edges, "edges"), call.settings({"features": features})["features"] or ()
+        inferring.infer(call.run(out, run_id), paths, tables, _reading(call, reading), call.sink(to))
+        return call.result
+
+
+def evaluate(
+    out: Path,
+    edges: "Graph | None" = None,
+    *,
+    labels: "Table | None" = None,
+    test_edges: "Graph | None" = None,
+    type: str | None = None,
+    train_share: float = 0.5,
+    splits: int = 5,
+    same_length: bool = False,
+    top: int = 20,
+    seed: int = 0,
+    run_id: str | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """The scores that `psembed evaluate --json` prints. `edges` are those that the run trained on."""
+    with python_call(edges, labels, test_edges, settings=reading) as call:
+        trained, tested = call.paths(edges, "edges"), call.paths(test_edges, "test_edges")
+        labelled = next(iter(call.paths(labels, "labels")), None)
+        asked = evaluation.Asked(trained, labelled, type, train_share, splits, same_length, tested, top, seed)
+        return evaluation.evaluate(call.run(out, run_id), asked, _reading(call, reading))
+
+
+def fit(out: Path, examples: "Table | None" = None, *, to: Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Fit a classifier to `examples` and the run's vectors, and save it in the file `to`. Returns the fit's report.
+
+    Its `held_out` has the AUC and the log loss, `with_vectors` and `without_vectors`.
+    """
+    checked = load_into(FitSettings, settings, None)
+    learner = learner_for(checked.model, fitting=True)
+    with python_call(examples, settings=settings) as call:
+        run, file = call.run(out, checked.run_id), None if to is None else os.fspath(to)
+        return fitting.fit_and_save(run, call.paths(examples, "examples"), checked, learner, file).report.model_dump()
+
+
+def predict(out: Path, examples: "Table | None" = None, *, model: Path, to: Path | None = None, **settings: Any) -> Any:
+    """The `examples` with a column `probability`, by the `model` that `fit` saved."""
+    checked = load_into(PredictSettings, settings, None)
+    with python_call(examples, settings=settings) as call:
+        saved, run = predicting.load_model(call.spark, os.fspath(model)), call.run(out, checked.run_id)
+        predicting.predict_rows(saved, run, call.paths(examples, "examples"), checked, call.sink(to))
+        return call.result
+
+
+def _reading(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    """Whether edges are directed is the run's to say."""
+    call.implied.pop("directed", None)
+    return load_into(SourceSettings, call.settings(given), None).model_dump(exclude_unset=True)

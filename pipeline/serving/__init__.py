@@ -1,0 +1,1 @@
+"""`psembed.load`: a run in an application's own memory. Nothing here imports Spark."""

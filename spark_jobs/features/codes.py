@@ -1,0 +1,206 @@
+"""From tables of features to a code for each node. An encoder is fitted on a sample, and applied where the rows are."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from psembed.errors import InputError, require
+from psembed.learning.features.encoder import Cells, Encoder
+from psembed.runs.report import FeatureFigures
+from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions, task_errors
+from psembed.spark_jobs.sources.features import MOST_ROWS, FeatureTable, read_feature_table
+from psembed.spark_jobs.sources.settings import SourceSettings
+from psembed.spark_jobs.vectors.columns import binary_column
+from psembed.spark_jobs.vectors.run_vectors import node_hash
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SAMPLE_NODES, SAMPLE_BYTES = 20_000, 128 << 20  # that one task fits an encoder or a predictor on
+NODES_AT_ONCE = 2000
+_SCHEMA = "id string, type string, code binary, fault string"
+
+
+@dataclass(frozen=True)
+class NodeFeatures:
+    """The tables are cached until `cached` closes."""
+
+    rows: DataFrame  # `id` as text, `type`, `key`, and `code`: null for a node with no term that its encoder knows
+    names: DataFrame | None  # `id` as text, `type` and `name`
+    encoders: dict[str | None, Encoder]  # by type
+    figures: dict[str | None, FeatureFigures]
+    cached: ExitStack
+
+    @property
+    def codes(self) -> DataFrame:
+        return self.rows.where("code is not null")
+
+    def fit_by_type(self, rows: DataFrame, fit: Callable[[str | None, pa.Table], T]) -> dict[str | None, T]:
+        """For each type, `fit` in one task on a sample of those `rows` whose `key` has a code, with `code` added."""
+        coded = rows.join(self.codes.select("key", F.col("type").alias("coded_type"), "code"), "key")
+
+        def work(node_type: str | None, batches: Batches) -> list[T]:
+            held = list(batches)
+            return [fit(node_type, pa.Table.from_batches(held))] if held else []
+
+        found = {}
+        for kind in self.encoders:
+            sample = coded.where(_is("coded_type", kind)).orderBy("key").limit(SAMPLE_NODES).repartition(1)
+            for one in run_on_partitions(sample, partial(work, kind))[0]:
+                found[kind] = one
+        return found
+
+
+def nodes_of(edges: DataFrame) -> DataFrame:
+    """`id` as text, and `type`."""
+    ends = (
+        F.struct(
+            F.col(end).cast("string").alias("id"),
+            (F.col(f"{end}_type") if "src_type" in edges.columns else F.lit(None).cast("string")).alias("type"),
+        )
+        for end in ("src", "dst")
+    )
+    return edges.select(F.inline(F.array(*ends))).distinct()
+
+
+def read_features(
+    given: Sequence[str],
+    settings: SourceSettings,
+    nodes: DataFrame,
+    cached: ExitStack,
+    seed: int = 0,
+    encoders: Mapping[str | None, Encoder] | None = None,
+) -> NodeFeatures:
+    """`nodes` has the graph's `id` as text, and `type`. Encoders are fitted, unless a run's own are given."""
+    spark, types = nodes.sparkSession, {row[0] for row in nodes.select("type").distinct().collect()}
+    named = {kind for kind in types if kind is not None}
+    parts, names, fitted, figures = [], [], {}, dict[str | None, FeatureFigures]()
+    for path in given:
+        table = read_feature_table(spark, path, settings, nodes, named)
+        cached.callback(table.rows.unpersist)
+        for kind in _types_of(table, types):
+            if kind in figures:
+                raise InputError(
+                    f"{figures[kind].table} and {table.name} both have features of {kind or 'the'} nodes; join them"
+                )
+            if encoders is None:
+                rows = kept(table.by_node(kind, range(len(table.columns))), cached)
+                encoder = _fit_encoder(table, rows, settings.decimal_comma, seed)
+            else:
+                require(kind in encoders, f"{table.name} has features of {kind} nodes, and the run was made with none")
+                encoder = encoders[kind]
+                rows = table.by_node(kind, _positions(table, encoder))
+            codes = kept(rows.mapInArrow(partial(_encode, encoder), _SCHEMA), cached)
+            figures[kind] = _count(table, kind, encoder, codes, nodes, settings.bad_rows, new=encoders is not None)
+            fitted[kind] = encoder
+            parts.append(codes.select("id", "type", node_hash().alias("key"), "code"))
+        if table.has_names:
+            names.append(table.rows.select("id", "type", "name"))
+    every_name = reduce(DataFrame.union, names) if names else None
+    return NodeFeatures(reduce(DataFrame.union, parts), every_name, fitted, figures, cached)
+
+
+def describe(figures: FeatureFigures) -> list[str]:
+    kinds: dict[str, list[str]] = {}
+    for column, kind in figures.columns.items():
+        kinds.setdefault(kind, []).append(column[:40])
+    more = {kind: f" and {len(columns) - 10:,} more" * (len(columns) > 10) for kind, columns in kinds.items()}
+    read = "; ".join(f"{kind} = {', '.join(columns[:10])}{more[kind]}" for kind, columns in kinds.items())
+    whose = f"{figures.type} " if figures.type else ""
+    dropped = f"; {figures.dropped:,} bad rows or cells dropped" if figures.dropped else ""
+    return [
+        f"{figures.table}: {read}",
+        f"features: {figures.nodes:,} {whose}nodes have some, of which {figures.with_edges:,} have edges{dropped}",
+    ]
+
+
+def _is(column: str, node_type: str | None) -> Column:
+    return F.col(column).eqNullSafe(F.lit(node_type))
+
+
+def _types_of(table: FeatureTable, types: Collection[str | None]) -> list[str | None]:
+    counts = {row[0]: row[1] for row in table.rows.groupBy("type").count().orderBy("type").take(len(types) + 1)}
+    for kind in counts.keys() - types:
+        raise InputError(f"{table.name}: {counts[kind]:,} rows have the type {kind!r}, which no edge has; remove them")
+    require(counts, f"{table.name} has no row of the type that it is given for")
+    return list(counts)
+
+
+def _positions(table: FeatureTable, encoder: Encoder) -> list[int]:
+    own, wanted = [name.casefold() for name in table.columns], [column.name for column in encoder.columns]
+    missing = [name for name in wanted if name.casefold() not in own]
+    require(not missing, f"{table.name} lacks columns that the run's features had: {', '.join(missing[:20])}")
+    return [own.index(name.casefold()) for name in wanted]
+
+
+def _fit_encoder(table: FeatureTable, rows: DataFrame, decimal_comma: bool, seed: int) -> Encoder:
+    columns = table.columns
+
+    def fit(batches: Batches) -> Encoder:
+        held, size = [], 0
+        for piece in _pieces(batches):
+            held.append(piece["rows"])
+            if (size := size + piece.nbytes) > SAMPLE_BYTES:
+                break
+        return Encoder.fit(columns, Cells.of(pa.concat_arrays(held), len(columns)), decimal_comma, seed)
+
+    sample = rows.withColumn("key", node_hash())
+    chosen = sample.select("key").orderBy("key").limit(SAMPLE_NODES)
+    return run_on_partitions(sample.join(F.broadcast(chosen), "key").repartition(1).sortWithinPartitions("key"), fit)[0]
+
+
+def _pieces(batches: Batches) -> Iterator[pa.RecordBatch]:
+    return (batch[first : first + NODES_AT_ONCE] for batch in batches for first in range(0, len(batch), NODES_AT_ONCE))
+
+
+def _encode(encoder: Encoder, batches: Batches) -> Batches:
+    for batch in _pieces(batches):
+        for row in np.flatnonzero(batch["rows"].value_lengths().to_numpy() > MOST_ROWS):
+            raise InputError(f"node {batch['id'][row].as_py()[:60]!r} has more than {MOST_ROWS:,} rows of features")
+        codes, faults = encoder(Cells.of(batch["rows"], len(encoder.columns)))
+        known = binary_column(codes).take(pa.array(np.arange(len(codes)), mask=~codes.any(axis=1)))
+        fault = pa.array([faults.get(row) for row in range(len(batch))], pa.string())
+        yield pa.record_batch([batch["id"], batch["type"], known, fault], ["id", "type", "code", "fault"])
+
+
+def _count(
+    table: FeatureTable, kind: str | None, encoder: Encoder, codes: DataFrame, nodes: DataFrame, bad: str, new: bool
+) -> FeatureFigures:
+    """Refuses cells that cannot be read, and a table that is about none of the nodes unless they may all be `new`."""
+    linked = nodes.where(_is("type", kind)).select("id", F.lit(True).alias("linked"))
+    coded, first_fault = F.isnotnull("code"), F.min(F.when(F.isnotnull("fault"), F.struct("id", "fault")))
+    measures = F.count("code"), F.count_if(coded & F.col("linked")), F.count("linked"), F.count("fault"), first_fault
+    with task_errors():
+        count, with_edges, matched, faults, fault, example = (
+            codes.join(linked, "id", "left").agg(*measures, F.min("id")).collect()[0]
+        )
+    if not (matched or new):
+        raise InputError(
+            f"{table.name}: none of its ids is a node of the graph (one is {example[:60]!r}, and a node is "
+            f"{linked.take(1)[0].id[:60]!r}); name the column of ids `id`, and spell them as in the edges"
+        )
+    if faults and bad != "drop":
+        raise InputError(
+            f"{table.name}: the features of {faults:,} nodes cannot be read (first, node {fault.id[:60]!r}: "
+            f"{fault.fault}); fix them, or pass --bad-rows drop to leave such cells out"
+        )
+    if not count:
+        log.warning("%s: no feature is of use, since none is shared by some nodes and not by all", table.name)
+    return FeatureFigures(
+        type=kind,
+        table=table.name,
+        columns={column.name: column.kind for column in encoder.columns},
+        nodes=count,
+        with_edges=with_edges,
+        dropped=table.dropped + faults,
+    )
