@@ -16,11 +16,12 @@ class HneRecipe:
     hidden: int = 256
     batch: int = 256  # edges, whose destinations are each other's negatives
     negatives: float = 1.0  # the weight of an edge's negatives together, against 1 for the edge
+    sharpness: float = 4.0  # multiplies a cosine
     gain: float = 4.0  # multiplies a code
     dropout: float = 0.2  # of a code's columns
-    decay: float = 1e-3
-    rate: float = 0.05  # unless the user gives one
-    staleness: int = 3
+    decay: float = 5e-3
+    rate: float = 0.02  # unless the user gives one
+    staleness: int = 1
     samples_per_edge: int = 30  # unless the user gives the samples
     least_samples: int = 50_000
     most_samples: int = 2_000_000  # the networks are small, so a larger graph needs no more
@@ -49,15 +50,16 @@ class TypeNetworks:
         return [(self.recipe.gain * weights[f"type{kind}_0"], weights[f"type{kind}_0_bias"])]
 
     def vectors(self, xp: Any, weights: Weights, nodes: np.ndarray, codes: np.ndarray) -> Array:
-        """`xp` is numpy or autograd.numpy."""
+        """Of length 1: free lengths run away under stale gradients. `xp` is numpy or autograd.numpy."""
         kinds, parts = self._kinds(nodes), []
         for kind in np.unique(kinds):
             hidden = rectified(weights, f"type{kind}_", 1, self.recipe.gain * codes[kinds == kind])
             parts.append(hidden @ weights[f"type{kind}_1"] + weights[f"type{kind}_1_bias"])
-        return parts[0] if len(parts) == 1 else xp.concatenate(parts)[np.argsort(np.argsort(kinds, kind="stable"))]
+        rows = parts[0] if len(parts) == 1 else xp.concatenate(parts)[np.argsort(np.argsort(kinds, kind="stable"))]
+        return rows / xp.sqrt(xp.sum(rows * rows, axis=1, keepdims=True) + np.float32(1e-6))
 
     def gradient(self, weights: Weights, edges: np.ndarray, codes: np.ndarray) -> tuple[Weights, float]:
-        """Of the logistic loss of dot products less a threshold, and that loss. `codes` are of `edges.ravel()`.
+        """Of the logistic loss of cosines less a threshold, and that loss. `codes` are of `edges.ravel()`.
 
         A source's negatives are the other edges' destinations that have the type of its own.
         """
@@ -66,7 +68,7 @@ class TypeNetworks:
 
         def logits(weights: Weights) -> Array:
             sources, targets = (self.vectors(xp, weights, edges[:, end], codes[end::2]) for end in (0, 1))
-            return sources @ targets.T - weights["threshold_bias"]
+            return self.recipe.sharpness * (sources @ targets.T - weights["threshold_bias"])
 
         backward, values = autograd.make_vjp(logits)(weights)
         kinds, linked = self._kinds(edges[:, 1]), np.eye(len(edges), dtype=np.float32)

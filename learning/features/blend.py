@@ -6,7 +6,6 @@ from psembed.learning.features import WIDTH
 from psembed.learning.features.predictor import Predictor
 from psembed.psserver.arrays import unit_rows
 
-HOP_WEIGHT = 2.0  # of the mean code one and two steps away, against 1 for a node's own
 FULL_WEIGHT_AT = 0.03  # the share of the vectors' variance that codes must predict, to count in full
 
 
@@ -23,7 +22,8 @@ def code_transform(codes: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def joined(vectors: np.ndarray, own: np.ndarray, one_step: np.ndarray, two_steps: np.ndarray) -> np.ndarray:
-    return np.hstack([unit_rows(vectors), own, HOP_WEIGHT * one_step, HOP_WEIGHT * two_steps], dtype=np.float32)
+    """A direction, beside the sum of a node's code and the mean codes one and two steps away."""
+    return np.hstack([unit_rows(vectors), own + one_step + two_steps], dtype=np.float32)
 
 
 def projection(gram: np.ndarray, dim: int) -> np.ndarray:

@@ -24,7 +24,7 @@ from psembed.spark_jobs.graph.build import build_graph
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.hne import HneTraining
 
-MOST_WORKERS = 8  # each step moves all the weights, so more would mostly wait for the table
+MOST_WORKERS = 4  # each step moves all the weights, and gradients that are 20 steps stale spoil them
 
 
 class Hne(Algorithm):

@@ -69,7 +69,7 @@ class CodeStore:
             for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * WIDTH)):
                 own = batch["index"].to_numpy()
                 codes, means = slices.read(own)[0].swapaxes(0, 1)
-                far = neighbour_means(GraphClient(tier, self.graph), slices, own, u=0) if self.graph else means
+                far = neighbour_means(GraphClient(tier, self.graph), slices, own, u=0) if self.graph else 0 * means
                 yield batch, blend.joined(float_matrix(batch["vector"]), codes, means, far)
 
 

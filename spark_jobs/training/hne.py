@@ -12,7 +12,6 @@ from psembed.errors import DivergedError
 from psembed.learning.classifiers.descent import WeightRows, step
 from psembed.learning.classifiers.networks import Weights
 from psembed.learning.hne import TypeNetworks, inputs_of
-from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tables import Table
@@ -58,9 +57,7 @@ class HneTraining:
                 for batch in batches:
                     own = batch["index"].to_numpy()
                     vectors = self.networks.vectors(np, weights, own, inputs_of(slices.read(own)[0]))
-                    yield batch.drop_columns("index").append_column(
-                        "vector", vector_column(length * unit_rows(vectors))
-                    )
+                    yield batch.drop_columns("index").append_column("vector", vector_column(length * vectors))
 
         return keys.mapInArrow(apply, keys.drop("index").schema.toDDL() + ", vector array<float>")
 
