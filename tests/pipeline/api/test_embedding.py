@@ -1,7 +1,8 @@
 import numpy as np
-import pandas as pd
+import polars as pl
 import pytest
 from pyspark.sql import DataFrame
+from scipy import sparse
 
 import psembed
 from tests.graphs import agreement, communities
@@ -34,11 +35,25 @@ def test_a_mistake_raises_before_any_work(spark):
         psembed.embed(spark.range(1), dims=8)
 
 
-def test_other_kinds_of_table_are_named_for_what_they_are():
+def test_a_spark_connect_table_is_refused():
     class Connected(DataFrame):
         """Like Spark Connect's, it is a DataFrame and not a classic one."""
 
     with pytest.raises(psembed.InputError, match="belongs to a Spark Connect session"):
         psembed.embed(object.__new__(Connected))
-    with pytest.raises(psembed.InputError, match=r"is a pandas\.DataFrame"):
-        psembed.embed(pd.DataFrame({"src": [1], "dst": [2]}))
+
+
+@pytest.mark.slow
+def test_hne_places_nodes_with_no_edge_and_answers_in_the_kind_of_its_features(spark, standing):
+    random, edges = np.random.default_rng(0), communities(400, outside=0.1)
+    words = [[f"t{node % 8}-{random.integers(3)}", f"noise{random.integers(30)}"] for node in range(480)]
+    features = pl.DataFrame({"id": range(480), "words": words})
+    matrix = sparse.coo_array((np.ones(len(edges)), edges.T), shape=(400, 400))
+    result = psembed.embed(matrix, algorithm="hne", features=features, dim=16, ps=standing.address).sort("id")
+    assert result["id"].to_list() == list(range(480))
+    found = np.array(result["vector"].to_list())
+    np.testing.assert_allclose(np.linalg.norm(found, axis=1), 3, rtol=1e-3)
+    centres = np.array([found[group:400:8].mean(axis=0) for group in range(8)])
+    assert np.mean((found[400:] @ centres.T).argmax(axis=1) == np.arange(80) % 8) > 0.8  # chance is an eighth
+    with pytest.raises(psembed.InputError, match="pass --features"):
+        psembed.embed(matrix, algorithm="hne")

@@ -1,0 +1,123 @@
+import json
+
+import numpy as np
+import pytest
+
+from psembed import InputError
+from psembed.learning.features import WIDTH
+from psembed.learning.features.blend import code_transform, joined, projection
+from psembed.learning.features.encoder import Cells, Encoder
+from psembed.learning.features.predictor import Predictor
+from psembed.learning.features.saved import TypeModel, from_json, to_json
+from tests.stored_runs import unit
+
+
+def wide(*columns):
+    cells = np.array(columns, object).T
+    return Cells(len(cells), np.arange(len(cells)), cells)
+
+
+def codes_of(names, cells, decimal_comma=False):
+    codes, faults = Encoder.fit(names, cells, decimal_comma)(cells)
+    assert not faults
+    return codes
+
+
+def products(rows):
+    return rows @ rows.T
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_codes_keep_the_dot_products_of_centred_tf_idf(seed):
+    has = np.random.default_rng(seed).random((60, 20)) < np.linspace(0.15, 0.7, 20)
+    owners, words = np.nonzero(has)
+    codes = codes_of(["feature"], Cells(60, owners, np.array([[f"w{word}"] for word in words], object)))
+    plain = unit(has * (1 + np.log(60 / has.sum(axis=0))))
+    plain -= plain.mean(axis=0)
+    np.testing.assert_allclose(products(codes), products(plain) / plain.var(axis=0).sum(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        ("age", ["31", "4.5", "-2", None], "number"),
+        ("joined", ["2024-01-05", "2023-11-30", "2020-02-29T10:00:00", None], "number"),
+        ("shop_id", ["31", "45", "31", "7"], "words"),
+        ("post", ["01234", "45000", "01234", "77000"], "words"),
+        ("genres", ["Crime|Drama", "Drama", "Crime", None], "words"),
+        ("tags", ["[1, 2]", "[2, 3]", "[1, 3]", "[4, 5]"], "words"),
+        ("image", ["[0.5, 1]", "[0.1, -2]", "{3,0.5}", "[1.  2.5]"], "vector"),
+    ],
+)
+def test_a_column_is_read_by_what_it_holds(name, cells, kind):
+    encoder = Encoder.fit([name], wide(cells), False)
+    assert (encoder.columns[0].kind, encoder(wide(cells)).faults) == (kind, {})
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "decimal_comma"),
+    [
+        (["a|b", "b", "a|c", "c"], ['["A", "b"]', "['b']", "a; c", "{c}"], False),
+        (["1234.5", "2", "-3.25", "2"], ["1.234,5", "2", "-3,25", "2,0"], True),
+        (["true", "false", "true", "false"], ["TRUE", "False", "True", "FALSE"], False),
+    ],
+)
+def test_the_spelling_of_a_table_does_not_change_its_codes(one, other, decimal_comma):
+    clean, spelt = codes_of(["x"], wide(one)), codes_of(["X"], wide(other), decimal_comma)
+    assert clean.any()
+    np.testing.assert_allclose(products(spelt), products(clean), atol=1e-5)
+
+
+def test_a_cell_that_cannot_be_read_is_named_and_left_out():
+    cells = wide(["1", "2", "1,5", "inf", "3"], list("aabbb"))
+    codes, faults = Encoder.fit(["price", "kind"], cells, False)(cells)
+    assert faults == {2: "'1,5' in column 'price' is not a number", 3: "'inf' in column 'price' is not a number"}
+    assert np.isfinite(codes).all()
+    np.testing.assert_array_equal(codes[2], codes[3])
+
+
+def test_a_node_with_nothing_known_has_a_code_of_zeros():
+    encoder = Encoder.fit(["kind"], wide(["a", "a", "b", "b", "once"]), False)
+    assert encoder(wide(["a", "once", "never", None])).codes.any(axis=1).tolist() == [True, False, False, False]
+    assert not codes_of(["name"], wide(["x", "y", "z"])).any()
+
+
+def test_python_values_give_the_code_of_the_same_row():
+    names, cells = ["age", "Tags"], wide(["30", "41", "18", None], ["a|b", "b", "a", "a|b"])
+    encoder = Encoder.fit(names, cells, False)
+    for row, values in [(0, {"age": 30, "tags": ["a", "b"]}), (3, {"Tags": "a|b", "age": np.nan})]:
+        np.testing.assert_allclose(encoder(Cells.of_one(values, names)).codes[0], encoder(cells).codes[row], atol=1e-6)
+    with pytest.raises(InputError, match="no column 'years'"):
+        Cells.of_one({"years": 3}, names)
+    assert Cells.of_one({"a": 2, "b": 0}, ["feature", "value"]).cells.tolist() == [["a", "2"]]
+    assert Cells.of_one(["a", 7], ["feature"]).cells.tolist() == [["a"], ["7"]]
+
+
+def test_codes_count_in_full_if_they_predict_the_vectors_and_not_at_all_if_they_are_noise():
+    random = np.random.default_rng(0)
+    codes, noise = random.normal(size=(2, 2000, WIDTH)).astype(np.float32) / WIDTH**0.5
+    vectors = codes[:, :16] + random.normal(0, 0.05, (2000, 16))
+    np.testing.assert_allclose(products(code_transform(codes, vectors)), np.eye(WIDTH), atol=1e-5)
+    assert np.sum(unit((codes @ code_transform(codes, vectors))[:, :16]) * unit(vectors), axis=1).mean() > 0.8
+    assert np.abs(code_transform(noise, vectors)).max() < 0.02
+
+
+def test_a_projection_keeps_the_dot_products_that_it_has_room_for():
+    vectors = np.random.default_rng(0).normal(size=(50, 8))
+    rows = joined(vectors, *np.zeros((3, 50, WIDTH)))
+    np.testing.assert_allclose(products(rows @ projection(rows.T @ rows, 8)), products(unit(vectors)), atol=1e-5)
+
+
+def test_a_stored_model_holds_no_cell_and_predicts_as_before():
+    cells = wide(["secret|b", "b", "secret", "b|c", "c"], ["1", "2", "3", "4", "5"])
+    encoder = Encoder.fit(["kind", "size"], cells, False)
+    codes = encoder(cells).codes
+    predictor = Predictor.fit(codes, codes[:, :3] + 1, [], cosine=True)
+    text = to_json({"item": TypeModel(encoder, predictor)})
+    model = from_json(text.encode(), "f")["item"]
+    assert "secret" not in text
+    np.testing.assert_allclose(model.predictor(model.encoder(cells).codes), predictor(codes), atol=1e-6)
+    with pytest.raises(InputError, match="has format 2"):
+        from_json(json.dumps(json.loads(text) | {"format": 2}).encode(), "f")
+    with pytest.raises(InputError, match="damaged"):
+        from_json(text[:-9].encode(), "f")
