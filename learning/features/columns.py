@@ -60,6 +60,8 @@ def describe_columns(names: Sequence[str], cells: np.ndarray, decimal_comma: boo
 
 def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> Parsed:
     parts, faults = [], dict[int, str]()
+    if columns[-1].kind == "value":
+        cells = _with_categories(cells)
     share = max(FEW_NUMBERS, sum(column.kind == "number" for column in columns)) ** -0.5
     for column, own in zip(columns, cells.T, strict=True):
         rows = np.flatnonzero(pd.notna(own))
@@ -81,6 +83,15 @@ def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> 
             hashes = ~_hashes(column.name, [str(position) for position in range(width)])
             parts.append(Terms(rows.repeat(width), np.tile(hashes, len(rows)), values.clip(-10, 10).ravel()))
     return Parsed(Terms(*map(np.concatenate, zip(*parts, strict=True))), faults)
+
+
+def _with_categories(cells: np.ndarray) -> np.ndarray:
+    """In a long table, a value that is no number makes a feature of its own, such as `colour=red`."""
+    cells = cells.copy()
+    for row in np.flatnonzero(pd.notna(cells).all(axis=1)):
+        if not _NUMBER_LIKE.fullmatch(cells[row, 1]):
+            cells[row] = "=".join(cells[row]), None
+    return cells
 
 
 def _describe(name: str, cells: np.ndarray, decimal_comma: bool) -> Column:

@@ -39,7 +39,7 @@ class Cells(NamedTuple):
             )
         pairs = list(values.items() if hasattr(values, "items") else ((name, 1) for name in values))
         if is_long(columns):
-            rows = [[_cell(name), _cell(value)][: len(columns)] for name, value in pairs if value]
+            rows = [[_cell(name), _cell(value)][: len(columns)] for name, value in pairs if value or len(columns) > 1]
         else:
             given = {str(name).strip().casefold(): _cell(value) for name, value in pairs}
             rows = [[given.pop(name.casefold(), None) for name in columns]]

@@ -52,8 +52,11 @@ class Index:
             scores, rows = self._coded.search(queries, count)
             if rows[0, -1] >= 0:
                 return Found(scores[0], rows[0])
-        scores, rows = self._exact.search(queries, min(count, size))
-        return Found(scores[0], rows[0])
+        # FAISS and BLAS would share this among threads, which is several times slower once the cores are busy.
+        scores = np.einsum("ij,j->i", self.vectors, queries[0])
+        rows = np.argpartition(-scores, count)[:count] if count < size else np.arange(size)
+        rows = rows[np.lexsort((rows, -scores[rows]))]
+        return Found(scores[rows], rows)
 
     def tune(self, queries: np.ndarray, excluded: csr_array, top: int, recall: float) -> None:
         """Spend more on a search until these queries reach `recall`. If nothing does, stay exact.

@@ -29,14 +29,13 @@ class Call:
 
     def __init__(self, tables: list[Any], workers: int | None) -> None:
         frames = [table for table in tables if isinstance(table, DataFrame)]
-        require(
-            all(isinstance(frame, ClassicDataFrame) for frame in frames),
-            "the DataFrame belongs to a Spark Connect session; psembed needs a classic one",
-        )
+        connected = "belongs to a Spark Connect session; psembed needs a classic one"
+        require(all(isinstance(frame, ClassicDataFrame) for frame in frames), f"the DataFrame {connected}")
         try:
             self.spark = frames[0].sparkSession if frames else SparkSession.active()
         except PySparkRuntimeError:  # there is none
             self.spark = start_spark(workers or usable_cores())
+        require(isinstance(self.spark, SparkSession), f"this process {connected}")
         self.frames: dict[str, DataFrame] = {}
         self.implied: dict[str, Any] = {}  # settings, by the form of the tables
         self.result: Any = None

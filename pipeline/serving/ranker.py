@@ -24,13 +24,13 @@ class LocalRanker:
         stored, edges = read_ranker(run, names(run.manifest.holds(CODES))), run.read(EDGES)
         self._nodes, self._network, self._shape = nodes, Network(*stored.arrays()), stored.shape
         src, dst = (nodes.rows_of(edges, end, f"{end}_type") for end in ("src", "dst"))
-        whole = (src >= 0) & (dst >= 0)  # an erasure that was interrupted may have left some without an end
-        weights, times = (edges[name].to_numpy().astype(float)[whole] for name in ("weight", "time"))
-        self._graph = ResidentGraph(size, src[whole], dst[whole], weights, times, stored.shape == "undirected")
+        weights, times = (edges[name].to_numpy().astype(float) for name in ("weight", "time"))
+        self._graph = ResidentGraph(size, src, dst, weights, times, stored.shape == "undirected")
         self._content = None
         if run.manifest.holds(CODES):
             codes, self._content = run.read(CODES), np.zeros(size + 1, CONTENT)
             self._content[nodes.rows_of(codes)] = Lists.unpack(codes["content"], CONTENT).values
+            self._content[-1] = 0  # a new node's row, in which the codes of nodes with no vector have landed
         self._offer = cache(self._make_offer)
         self.two_sided = stored.shape == "two-sided"
         self.sources_only = _Marked((self._graph.counts[:, 1] > 0) & self.two_sided)

@@ -86,7 +86,7 @@ def read_features(
     named = {kind for kind in types if kind is not None}
     parts, names, fitted, figures = [], [], {}, dict[str | None, FeatureFigures]()
     for path in given:
-        table = read_feature_table(spark, path, settings, nodes, named)
+        table = read_feature_table(spark, path, settings, nodes, named, named.intersection(encoders or named))
         cached.callback(table.rows.unpersist)
         for kind in _types_of(table, types):
             if kind in figures:

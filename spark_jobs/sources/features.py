@@ -22,6 +22,7 @@ from psembed.spark_jobs.sources.values import check_id_type, id_verdict
 
 MOST_COLUMNS, MOST_ROWS = 4096, 10_000  # of a table, and of one node in it
 CELL_CHARACTERS = 200_000  # that are read of a cell: enough for a vector of 8,000 numbers
+_HEADER = "features need a header that names each column, such as id,age,city or node,feature"
 _ONE = "a table that has only one"
 
 
@@ -52,11 +53,16 @@ class _Roles(NamedTuple):
 
 
 def read_feature_table(
-    spark: SparkSession, given: str, settings: SourceSettings, nodes: DataFrame, types: Collection[str]
+    spark: SparkSession,
+    given: str,
+    settings: SourceSettings,
+    nodes: DataFrame,
+    types: Collection[str],
+    usable: Collection[str],
 ) -> FeatureTable:
     """`given` is PATH or TYPE=PATH. `nodes` has the graph's `id` as text and `type`, whose values are `types`.
 
-    The rows are cached, and are the caller's to unpersist.
+    A table that does not say its type is of one of the `usable` ones. The rows are cached, and are the caller's to unpersist.
     """
     prefix, _, rest = given.partition("=")
     node_type, path = (prefix, rest) if rest and prefix in types else (None, given)
@@ -68,6 +74,10 @@ def read_feature_table(
         known = f"the node types are {', '.join(sorted(types))}" if types else "the nodes have no types"
         raise InputError(f"{error}; if {prefix!r} is meant as a node type: {known}") from None
     first = _roles(tables[0], node_type, types)
+    require(
+        names.names_a_node(first.node.name) or nodes.where(F.col("id") == first.node.name).isEmpty(),
+        f"{tables[0].name} starts with the node {first.node.name!r}, and {_HEADER}",
+    )
     kind_named = first.kind is not None and not tables[0].frame.where(_text(first.kind).isin(*types)).isEmpty()
 
     def features(roles: _Roles) -> dict[str, Field]:
@@ -94,7 +104,7 @@ def read_feature_table(
     require(checked.counts["kept"], f"{checked.name} has no rows")
     rows = checked.kept
     if types and not kind_named:
-        rows = rows.withColumn("type", F.lit(node_type or _type_of(checked.name, first.node, rows, nodes, types)))
+        rows = rows.withColumn("type", F.lit(node_type or _type_of(checked.name, first.node, rows, nodes, usable)))
     elif node_type:
         rows = rows.where(F.col("type") == node_type)
     return FeatureTable(checked.name, columns, rows.persist(), first.name is not None, checked.dropped)
@@ -104,7 +114,7 @@ def _roles(table: Table, node_type: str | None, types: Collection[str]) -> _Role
     named = [field for field in table.fields if field.name.strip()]
     require(
         not (table.unnamed or any(field.name.isdecimal() for field in named[:1])),
-        f"{table.name}: features need a header that names each column, such as id,age,city or node,feature",
+        f"{table.name}: {_HEADER}",
     )
     require(len(named) <= MOST_COLUMNS, f"{table.name} has {len(named):,} columns, and the limit is {MOST_COLUMNS:,}")
     distinct = len({field.name.strip().casefold() for field in named}) == len(named)
@@ -145,7 +155,8 @@ def _cell(table: Table, field: Field) -> Column:
 def _type_of(name: str, node: Field, rows: DataFrame, nodes: DataFrame, types: Collection[str]) -> str:
     """The type that the column of ids is named for, or else the only one that has such ids."""
     found = [kind for kind in types if len(types) == 1 or names.stem(kind) == names.stem(node.name)]
-    found = found or sorted(row[0] for row in nodes.join(rows, "id", "semi").select("type").distinct().collect())
+    matching = nodes.where(F.col("type").isin(*types)).join(rows, "id", "semi").select("type").distinct()
+    found = found or sorted(row[0] for row in matching.collect())
     require(
         len(found) == 1,
         f"{name}: the ids in {node.name!r} "

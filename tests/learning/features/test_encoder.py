@@ -76,6 +76,11 @@ def test_a_cell_that_cannot_be_read_is_named_and_left_out():
     np.testing.assert_array_equal(codes[2], codes[3])
 
 
+def test_text_as_a_long_tables_value_is_a_category():
+    long = codes_of(["feature", "value"], wide(["colour"] * 4, ["red", "Red", "blue", "blue"]))
+    np.testing.assert_allclose(products(long), products(codes_of(["colour"], wide(list("rrbb")))), atol=1e-5)
+
+
 def test_a_node_with_nothing_known_has_a_code_of_zeros():
     encoder = Encoder.fit(["kind"], wide(["a", "a", "b", "b", "once"]), False)
     assert encoder(wide(["a", "once", "never", None])).codes.any(axis=1).tolist() == [True, False, False, False]
@@ -89,7 +94,7 @@ def test_python_values_give_the_code_of_the_same_row():
         np.testing.assert_allclose(encoder(Cells.of_one(values, names)).codes[0], encoder(cells).codes[row], atol=1e-6)
     with pytest.raises(InputError, match="no column 'years'"):
         Cells.of_one({"years": 3}, names)
-    assert Cells.of_one({"a": 2, "b": 0}, ["feature", "value"]).cells.tolist() == [["a", "2"]]
+    assert Cells.of_one({"a": 2, "b": 0}, ["feature", "value"]).cells.tolist() == [["a", "2"], ["b", "0"]]
     assert Cells.of_one(["a", 7], ["feature"]).cells.tolist() == [["a"], ["7"]]
 
 

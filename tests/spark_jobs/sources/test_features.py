@@ -76,11 +76,21 @@ def test_the_type_comes_from_a_name_a_prefix_or_a_column(features, write, prefix
         ("id,type,age\n0,user,1\n1,usr,2\n", TYPED, "1 rows have the type 'usr'"),
         ("id,age\n0.0,1\n1.0,2\n", UNTYPED, "none of its ids is a node of the graph .one is '0.0'"),
         ("0,a\n1,a\n2,b\n", UNTYPED, "need a header"),
+        ("ann,a\nbo,a\ncy,b\n", [("ann", None), ("bo", None)], "starts with the node 'ann'"),
         (",age,city\n0,1,a\n1,2,a\n", UNTYPED, "name that column id"),
         ("id,age\n0,1\n1,2\n1,3\n", UNTYPED, "node '1': its rows disagree"),
         ("id,feature\n" + "".join(f"0,w{n}\n" for n in range(MOST_ROWS + 1)), UNTYPED, "more than 10,000 rows"),
     ],
-    ids=["shared ids", "unknown type", "other ids", "no header", "index", "two values", "too many"],
+    ids=[
+        "shared ids",
+        "unknown type",
+        "other ids",
+        "no header",
+        "no header above words",
+        "index",
+        "two values",
+        "too many",
+    ],
 )
 def test_what_is_unclear_is_refused(features, write, text, nodes, message):
     with pytest.raises(InputError, match=message):
