@@ -62,7 +62,7 @@ def read_feature_table(
 ) -> FeatureTable:
     """`given` is PATH or TYPE=PATH. `nodes` has the graph's `id` as text and `type`, whose values are `types`.
 
-    A table that does not say its type is of one of the `usable` ones. The rows are cached, and are the caller's to unpersist.
+    A table that does not say its type is of one of the `usable` ones. The caller unpersists the rows.
     """
     prefix, _, rest = given.partition("=")
     node_type, path = (prefix, rest) if rest and prefix in types else (None, given)
