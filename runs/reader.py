@@ -50,6 +50,16 @@ class RunReader:
     def report(self) -> Report:
         return Report.load(self.table_folder(REPORT))
 
+    @cached_property
+    def mixes_sides(self) -> bool:
+        """Whether it is a ranking run of a two-sided graph that has no types."""
+        return not self.typed and self.manifest.infers_by == "softmax" and self.report.training.two_sided
+
+    @staticmethod
+    def sides(vectors: np.ndarray) -> np.ndarray:
+        """In such a run, which of the rows of `vector` are those of sources: their last column is 1."""
+        return np.abs(vectors[..., -1] - 1) < 1e-3
+
     def check_type(self, node_type: str | None, types: Collection[str | None]) -> None:
         if node_type is not None:
             require(self.typed, f"the nodes of {self.name} have no types")
@@ -109,6 +119,8 @@ class LocalVectors(RunReader):
         for ids, types, matrix in self.blocks(among or own_type):
             scores = unit_rows(matrix) @ unit_rows(query) if self.metric == "cosine" else matrix @ query
             rows = np.argsort(-scores, kind="stable")
+            if self.mixes_sides:
+                rows = rows[self.sides(matrix)[rows] == self.sides(query)]
             ranked = (Neighbour(ids[row].as_py(), types[row].as_py(), float(scores[row])) for row in rows)
             best += islice((node for node in ranked if node[:2] not in excluded), min(top, len(rows)))
             best = sorted(best, key=lambda node: -node.score)[:top]

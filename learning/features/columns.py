@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,9 +21,14 @@ Kind = Literal["number", "vector", "words", "feature", "value"]
 LONG = ("feature", "value")  # the columns of a long table, which may lack the second
 FEW_NUMBERS = 4  # so that a lone column of numbers does not weigh as much as all the words
 
-_DATE = r"\d{4}-\d\d-\d\d"
-_NUMBER_LIKE = re.compile(rf"[-+]?[$€£]? ?[.,]?\d[\d.,]*([eE][-+]?\d+|[$€£%])?|{_DATE}([T ]\d.*)?")
-_CODE = re.compile(r"(?i:(^|[_ .])(id|key|code|zip))$|[a-z]I[dD]$")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
+# Also in spellings that cannot be read, such as $5, 1,5 and 01/02/2024, which are refused and not taken for words.
+_NUMBER_LIKE = re.compile(
+    r"[-+\u2212]?[$€£]? ?(?=[.,]?\d)(\d*|\d{1,3}([.,\s]\d{3})+)([.,]\d*)?([eE][-+]?\d+| ?[$€£%])?"
+    rf"|({_DATE.pattern}|\d\d?[/.]\d\d?[/.]\d{{4}})([T ]\d.*)?"
+)
+_CODE = re.compile(r"(?i:(^|[_ .]|user|item|product|customer|shop|store|brand|category)(id|key|zip)|code)$|[a-z]I[dD]$")
+_NUMBER = "a number such as 1234.5 (or 1.234,5 with --decimal-comma) or a date such as 2024-01-15"
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese, where each character counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
@@ -71,7 +77,7 @@ def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> 
         width = len(column.centre) or 1
         values = _vectors(own[rows], width) if column.kind == "vector" else _numbers(own[rows], decimal_comma)[:, None]
         good = (np.abs(values) < 1e150).all(axis=1)
-        wanted = f"a vector of {width} numbers" if column.kind == "vector" else "a number"
+        wanted = f"a vector of {width} numbers" if column.kind == "vector" else _NUMBER
         faults |= {row: f"{own[row][:40]!r} in column {column.name!r} is not {wanted}" for row in rows[~good].tolist()}
         rows, values = rows[good], (values[good] - (column.centre or 0)) / column.spread
         if column.kind == "value":
@@ -86,10 +92,10 @@ def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> 
 
 
 def _with_categories(cells: np.ndarray) -> np.ndarray:
-    """In a long table, a value that is no number makes a feature of its own, such as `colour=red`."""
+    """In a long table, a value that is no measurement makes a feature of its own, such as `colour=red`."""
     cells = cells.copy()
     for row in np.flatnonzero(pd.notna(cells).all(axis=1)):
-        if not _NUMBER_LIKE.fullmatch(cells[row, 1]):
+        if _CODE.search(cells[row, 0]) or not _NUMBER_LIKE.fullmatch(cells[row, 1]):
             cells[row] = "=".join(cells[row]), None
     return cells
 
@@ -116,15 +122,16 @@ def _describe(name: str, cells: np.ndarray, decimal_comma: bool) -> Column:
 
 def _numbers(cells: np.ndarray, decimal_comma: bool) -> np.ndarray:
     """NaN where a cell is no number. A date counts its days."""
-    texts = pd.Series(cells, dtype=object)
+    texts = pd.Series(cells, dtype=object).str.replace("\u2212", "-")
     if decimal_comma:
-        commas = texts.str.fullmatch(r"[-+]?\d{1,3}(\.\d{3})+(,\d+)?|[^.]*")
-        texts = texts.where(~commas, texts.str.replace(".", "").str.replace(",", "."))
+        commas = texts.str.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?|[\d\s,eE+-]*,[\deE+-]*")
+        texts = texts.where(~commas, texts.str.replace(r"[.\s]", "", regex=True).str.replace(",", "."))
     values = pd.to_numeric(texts, errors="coerce").to_numpy(float, copy=True)
-    unread = texts[np.isnan(values)]
-    if len(dates := unread[unread.str.match(_DATE).astype(bool)]):
-        moments = pd.to_datetime(dates, errors="coerce", utc=True, format="ISO8601")
-        values[dates.index] = (moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
+    for row in np.flatnonzero(np.isnan(values)):
+        if _DATE.match(cells[row]):
+            with suppress(ValueError, OverflowError):
+                moment = datetime.fromisoformat(cells[row].replace("/", "-"))
+                values[row] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
     return values
 
 

@@ -23,21 +23,25 @@ class Cells(NamedTuple):
     size: int
     owners: np.ndarray  # of each row
     cells: np.ndarray  # [row, column], of text or None
+    decimal_comma: bool = False
 
     @classmethod
-    def of(cls, column: pa.Array, width: int) -> Self:
+    def of(cls, column: pa.Array, width: int, decimal_comma: bool) -> Self:
         """From a list for each node, of rows, of `width` cells."""
         owners = np.arange(len(column)).repeat(column.value_lengths().to_numpy())
-        return cls(len(column), owners, column.flatten().flatten().to_numpy(zero_copy_only=False).reshape(-1, width))
+        cells = column.flatten().flatten().to_numpy(zero_copy_only=False).reshape(-1, width)
+        return cls(len(column), owners, cells, decimal_comma)
 
     @classmethod
     def of_one(cls, values: Mapping[str, Any] | Iterable[str], columns: Sequence[str]) -> Self:
         """From Python's values: by column, or for a long table its features, alone or with their values."""
-        if isinstance(values, str) or not (hasattr(values, "items") or is_long(columns)):
+        if isinstance(values, pd.Series) and not is_long(columns):  # a row of a table
+            values = values.to_dict()
+        if isinstance(values, str) or not isinstance(values, Iterable if is_long(columns) else Mapping):
             raise InputError(
                 f"`features` is {values!r:.60}; give a dict with some of the keys {', '.join(columns[:20])}"
             )
-        pairs = list(values.items() if hasattr(values, "items") else ((name, 1) for name in values))
+        pairs = list(values.items() if isinstance(values, Mapping) else ((name, 1) for name in values))
         if is_long(columns):
             rows = [[_cell(name), _cell(value)][: len(columns)] for name, value in pairs if value or len(columns) > 1]
         else:
@@ -53,7 +57,7 @@ class Cells(NamedTuple):
 def _cell(value: Any) -> str | None:
     """As a table would have it."""
     if isinstance(value, list | tuple | set | np.ndarray):
-        return json.dumps(np.asarray(list(value)).tolist())
+        return json.dumps([item.item() if isinstance(item, np.generic) else item for item in value], default=str)
     return None if pd.isna(value) or (text := str(value).strip()).lower() in MISSING else text
 
 
@@ -67,24 +71,23 @@ class Encoder:
     """Over the nodes that it was fitted on, codes have the mean 0 and a mean squared length of 1."""
 
     columns: list[Column]
-    decimal_comma: bool
     terms: np.ndarray  # rising
     rarity: np.ndarray  # of each term: its inverse document frequency, or 1 for a number
     projection: np.ndarray  # [term, at most WIDTH]
     offset: np.ndarray
 
     @classmethod
-    def fit(cls, names: Sequence[str], sample: Cells, decimal_comma: bool, seed: int = 0) -> Self:
+    def fit(cls, names: Sequence[str], sample: Cells, seed: int = 0) -> Self:
         """A term that only one node has tells nothing of another, and is dropped."""
         from sklearn.utils.extmath import randomized_svd
 
-        columns = describe_columns(names, sample.cells, decimal_comma)
-        found = _merged(columns, sample, decimal_comma)[0]
+        columns = describe_columns(names, sample.cells, sample.decimal_comma)
+        found = _merged(columns, sample)[0]
         terms, counts = np.unique(found.hashes, return_counts=True)
         kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_TERMS, (counts > 1).sum())])
         rarity = np.where(terms[kept] < 0, 1, 1 + np.log(sample.size / counts[kept])).astype(np.float32)
         nothing = np.zeros((len(kept), 0), np.float32)
-        encoder = cls(columns, decimal_comma, terms[kept], rarity, nothing, np.zeros(0, np.float32))
+        encoder = cls(columns, terms[kept], rarity, nothing, np.zeros(0, np.float32))
         matrix, known = encoder._matrix(found, sample.size)
         if not matrix.count_nonzero():
             return encoder
@@ -95,7 +98,7 @@ class Encoder:
         return replace(encoder, projection=projection / spread, offset=codes.mean(axis=0) / spread)
 
     def __call__(self, nodes: Cells) -> Encoded:
-        found, faults = _merged(self.columns, nodes, self.decimal_comma)
+        found, faults = _merged(self.columns, nodes)
         matrix, known = self._matrix(found, nodes.size)
         codes = np.zeros((nodes.size, WIDTH), np.float32)
         codes[known, : len(self.offset)] = matrix[known] @ self.projection - self.offset
@@ -111,9 +114,9 @@ class Encoder:
         return csr_array((values.astype(np.float32), (nodes, places)), (count, len(self.terms))), np.unique(nodes)
 
 
-def _merged(columns: list[Column], nodes: Cells, decimal_comma: bool) -> tuple[Terms, dict[int, str]]:
+def _merged(columns: list[Column], nodes: Cells) -> tuple[Terms, dict[int, str]]:
     """Each term of each node once, with its highest value. Two values of one number are a fault."""
-    (rows, hashes, values), by_row = parse(columns, nodes.cells, decimal_comma)
+    (rows, hashes, values), by_row = parse(columns, nodes.cells, nodes.decimal_comma)
     order = np.lexsort((-values, hashes, nodes.owners[rows]))
     owners, hashes, values = nodes.owners[rows][order], hashes[order], values[order]
     again = np.zeros(len(order), bool)

@@ -28,7 +28,6 @@ FeatureModel = dict[str | None, TypeModel]  # by node type, which is None in a g
 class _StoredType(BaseModel):
     type: str | None
     columns: list[Column]
-    decimal_comma: bool
     terms: list[int]
     rarity: Array
     projection: Array
@@ -43,7 +42,6 @@ class _StoredType(BaseModel):
         return cls(
             type=node_type,
             columns=encoder.columns,
-            decimal_comma=encoder.decimal_comma,
             terms=encoder.terms.tolist(),
             **{name: Array.of(getattr(encoder, name)) for name in ("rarity", "projection", "offset")},
             layers=[(Array.of(weights), Array.of(biases)) for weights, biases in predictor.layers],
@@ -55,7 +53,7 @@ class _StoredType(BaseModel):
         arrays = (array.values() for array in (self.rarity, self.projection, self.offset))
         layers = [(weights.values(), biases.values()) for weights, biases in self.layers]
         return TypeModel(
-            Encoder(self.columns, self.decimal_comma, np.array(self.terms, np.int64), *arrays),
+            Encoder(self.columns, np.array(self.terms, np.int64), *arrays),
             Predictor(layers, self.length, self.explained),
         )
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-from pyspark.errors import PySparkRuntimeError
+from pyspark.errors import PySparkRuntimeError, PySparkTypeError
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.classic.dataframe import DataFrame as ClassicDataFrame
 from rich.console import Console
 
-from psembed.errors import require
+from psembed.errors import InputError, require
 from psembed.pipeline.api.tables import Graph, Ids, Path, from_arrow, library_of, to_arrow
 from psembed.pipeline.cli.printing import Destination, Sink
 from psembed.pipeline.cli.spark import usable_cores
@@ -54,7 +54,7 @@ class Call:
         else:
             table, implied = to_arrow(given, role)
             require(len(table), f"`{role}` has no rows")
-            name, frame = f"DataFrame {_checksum(table):08x}", self._frame(table)
+            name, frame = f"DataFrame {_checksum(table):08x}", self._frame(table, role)
             self.implied |= implied
         self.frames[name] = frame
         return [name]
@@ -94,9 +94,12 @@ class Call:
             else:
                 self.result = from_arrow(frame.toArrow(), self._library)
 
-    def _frame(self, table: pa.Table) -> DataFrame:
+    def _frame(self, table: pa.Table, role: str) -> DataFrame:
         """Cut off from its plan, in which Spark would keep the rows and evaluate each query on the driver."""
-        frame = self.spark.createDataFrame(table)
+        try:
+            frame = self.spark.createDataFrame(table)
+        except PySparkTypeError as error:
+            raise InputError(f"`{role}` has a column that Spark cannot hold ({error}); drop it or cast it") from None
         return frame.coalesce(partitions_for(self.spark, len(table))).localCheckpoint(eager=False)
 
 

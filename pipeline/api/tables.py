@@ -42,7 +42,7 @@ def to_arrow(value: Any, role: str) -> Converted:
     try:
         table, settings = _convert(value, role)
         return Converted(pa.table([_plain(column) for column in table.columns], table.column_names), settings)
-    except (pa.ArrowException, OverflowError, ValueError) as error:
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         detail = "; ".join(map(str, error.args))
         raise InputError(
             f"`{role}` cannot be read as a table ({detail}); give each column values of one type"
@@ -61,14 +61,19 @@ def _convert(value: Any, role: str) -> Converted:
     library = library_of(value)
     if library == "networkx":
         return _of_graph(value)
-    if sparse.issparse(value):
+    if sparse.issparse(value) and value.ndim == 2:
         cells, square = sparse.coo_array(value), value.shape[0] == value.shape[1]
         table = pa.table({"src": cells.row, "dst": cells.col, "weight": cells.data.astype(float)})
         return Converted(table, {} if square else {"src_type": "row", "dst_type": "column"})
     if isinstance(value, pd.DataFrame):  # an index with no name only numbers the rows
         named = [name for name in value.index.names if name is not None and name not in value.columns]
         frame = (value.reset_index(named) if named else value).rename(columns=str)
-        return Converted(pa.Table.from_pandas(frame, preserve_index=False), {})
+        table = pa.Table.from_pandas(
+            pd.concat([_ordinary(column) for _, column in frame.items()], axis=1), preserve_index=False
+        )
+        if role == "features" and not named:  # as in a CSV file, so that the reader asks if the index has the ids
+            table = table.add_column(0, "", pa.nulls(len(table)))
+        return Converted(table, {})
     if library == "polars" and hasattr(value, "collect"):
         value = value.collect()
     kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
@@ -77,6 +82,14 @@ def _convert(value: Any, role: str) -> Converted:
         f"`{role}` is a {kind}; give a path, or a Spark, pandas, Polars or Arrow table",
     )
     return Converted(pa.table(value), {})
+
+
+def _ordinary(column: pd.Series) -> pd.Series:
+    """Without the types that only pandas has."""
+    kind = column.cat.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
+    if isinstance(kind, pd.IntervalDtype | pd.PeriodDtype):
+        return column.astype(str).where(column.notna())
+    return column.sparse.to_dense() if isinstance(kind, pd.SparseDtype) else column
 
 
 def _of_graph(graph: "networkx.Graph") -> Converted:

@@ -11,7 +11,7 @@ import numpy as np
 
 from psembed.errors import InputError, require
 from psembed.pipeline.serving.ranker import LocalRanker
-from psembed.pipeline.serving.snapshot import Edges, Snapshot
+from psembed.pipeline.serving.snapshot import Edges, Snapshot, listed
 from psembed.runs.ranker import RANKER
 from psembed.runs.reader import LocalVectors
 
@@ -36,6 +36,7 @@ class _Query(NamedTuple):
     edges: dict[int, float]
     code: np.ndarray | None
     barred: set[int]
+    namesake: int | None  # the row of its id, even if it is described anew
 
 
 def load(
@@ -97,12 +98,15 @@ class LoadedRun:
     ) -> np.ndarray:
         """The node's vector, in float32."""
         nodes = self._live[0]
-        return _vector(nodes, _query(nodes, node, type, edges, features, ()), "vector", node).copy()
+        return _vector(nodes, _query(nodes, node, type, edges, features, None), "vector", node).copy()
 
     def vectors(self, nodes: Iterable[Hashable], *, type: str | None = None) -> np.ndarray:
         """A row for each of these nodes of the run."""
         run = self._live[0]
-        rows = [_missing(run, node, type) if (row := run.find(node, type)) is None else row for node in nodes]
+        rows = [
+            _missing(run, node, type) if (row := run.find(node, type)) is None else row
+            for node in listed(nodes, "nodes")
+        ]
         return run.take(rows, ["vector"])[:, 0]
 
     def similar(
@@ -114,13 +118,14 @@ class LoadedRun:
         among: str | None = None,
         edges: Edges | None = None,
         features: Mapping[str, Any] | None = None,
-        exclude: Iterable[Hashable] = (),
+        exclude: Iterable[Hashable] | None = None,
     ) -> list[Match]:
         """The nodes of the type `among`, or else of the node's own, that are nearest by the run's metric."""
         nodes = self._live[0]
         query = _query(nodes, node, type, edges, features, exclude, among)
         vector = _vector(nodes, query, "vector", node)
-        return _matches(nodes, nodes.best(vector, "vector", [among or query.type], _top(top), query.barred))
+        barred = query.barred, nodes.other_side(vector)
+        return _matches(nodes, nodes.best(vector, "vector", [among or query.type], _top(top), *barred))
 
     def recommend(
         self,
@@ -131,7 +136,7 @@ class LoadedRun:
         among: str | None = None,
         edges: Edges | None = None,
         features: Mapping[str, Any] | None = None,
-        exclude: Iterable[Hashable] = (),
+        exclude: Iterable[Hashable] | None = None,
         by: Literal["ranker", "vectors"] | None = None,
     ) -> list[Match]:
         """The best candidates, by the run's ranker if it has one, without those in `edges` and `exclude`.
@@ -145,14 +150,13 @@ class LoadedRun:
             type = ranker.source_types[0]
         query = _query(nodes, node, type, edges, features, exclude, among)
         types = (among or query.type,) if among or not (ranker and ranker.two_sided) else tuple(ranker.target_types)
-        barred = (
-            query.barred
-            | set(query.edges)
-            | set(ranker.seen(query.row).tolist() if ranker and query.row is not None else ())
-        )
-        serves = ranker is not None and ranker.serves(query.row, query.type, types)
+        barred = query.barred | set(query.edges)
+        if ranker and query.namesake is not None:
+            barred.update(ranker.seen(query.namesake).tolist())
+        lost = query.row is None and query.placed is None
+        serves = ranker is not None and ranker.serves(query.row, query.type, query.edges, lost, types)
         require(serves or by != "ranker", f"{nodes.run.name} has no ranker for this node and these candidates")
-        if ranker and serves and query.row is None and query.placed is None:
+        if ranker and serves and lost:
             return _matches(nodes, [(row, math.nan) for row in ranker.popular(types, top, barred)])
         vector = _vector(nodes, query, nodes.run.pair[0], node)
         if ranker and serves and by != "vectors":
@@ -203,7 +207,7 @@ def _query(
     node_type: str | None,
     edges: Edges | None,
     features: Mapping[str, Any] | None,
-    exclude: Iterable[Hashable],
+    exclude: Iterable[Hashable] | None,
     among: str | None = None,
 ) -> _Query:
     """Edges or features that are given take the place of what the run knows of the node."""
@@ -213,21 +217,20 @@ def _query(
         node_type = node[1]
     row = None if node is None else nodes.find(node, node_type)
     barred = set() if row is None else {row}
-    if not isinstance(exclude, tuple) or exclude:
-        require(not isinstance(exclude, str | bytes), f"`exclude` is {exclude!r}; give a list of ids")
-        found = (nodes.find(other, kind) for other in exclude for kind in nodes.spans)
+    if exclude is not None:
+        found = (nodes.find(other, kind) for other in listed(exclude, "exclude") for kind in nodes.spans)
         barred |= {other for other in found if other is not None}
     node_type = node_type if row is None else nodes.types[row]
     if edges is None and features is None:
         require(node is not None, "give a node's id, or the `edges` or `features` of a new one")
-        return _Query(row, node_type, None, {}, None, barred)
+        return _Query(row, node_type, None, {}, None, barred, row)
     if node_type is None and nodes.run.typed:
         require(len(nodes.spans) == 1, f"give the new node's `type`: one of {', '.join(map(str, nodes.spans))}")
         (node_type,) = nodes.spans
     nodes.run.check_type(node_type, nodes.spans)
     linked = {} if edges is None else nodes.neighbours(edges, node_type)
     code = None if features is None else nodes.code(features, node_type)
-    return _Query(None, node_type, nodes.place(node_type, linked, code), linked, code, barred)
+    return _Query(None, node_type, nodes.place(node_type, linked, code), linked, code, barred, row)
 
 
 def _vector(nodes: Snapshot, query: _Query, column: str, node: Hashable) -> np.ndarray:

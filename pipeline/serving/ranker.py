@@ -13,6 +13,7 @@ from psembed.learning.ranker.lists import Lists
 from psembed.learning.ranker.network import Network
 from psembed.learning.ranker.ordering import Ordering
 from psembed.learning.ranker.resident import Offer, ResidentGraph
+from psembed.pipeline.serving.shelves import Marked
 from psembed.pipeline.serving.snapshot import Snapshot
 from psembed.runs.layout import CODES
 from psembed.runs.ranker import EDGES, read_ranker
@@ -33,7 +34,7 @@ class LocalRanker:
             self._content[-1] = 0  # a new node's row, in which the codes of nodes with no vector have landed
         self._offer = cache(self._make_offer)
         self.two_sided = stored.shape == "two-sided"
-        self.sources_only = _Marked((self._graph.counts[:, 1] > 0) & self.two_sided)
+        self.sources_only = Marked((self._graph.counts[:, 1] > 0) & self.two_sided)
         # The types that edges lead to, and from.
         self.target_types, self.source_types = (
             [kind for kind, span in nodes.spans.items() if self._graph.counts[span.start : span.stop, end].any()]
@@ -48,11 +49,21 @@ class LocalRanker:
         inward, span = self._inward(row), self._nodes.spans[self._nodes.types[row]]
         return np.r_[self._graph.links(row).others, inward[(inward < span.start) | (inward >= span.stop)]]
 
-    def serves(self, row: int | None, node_type: str | None, among: tuple[str | None, ...]) -> bool:
-        """In a two-sided graph it recommends only destinations to sources."""
-        is_target = row is not None and self._graph.counts[row, 0] > 0
-        sided = node_type in (None, *self.source_types) and not is_target and set(among) <= set(self.target_types)
-        return sided or not self.two_sided
+    def serves(
+        self, row: int | None, node_type: str | None, edges: Collection[int], lost: bool, among: tuple[str | None, ...]
+    ) -> bool:
+        """In a two-sided graph it recommends only destinations, and only to sources or to a node that is `lost`.
+
+        A node's edges tell its side, or else its type.
+        """
+        inward, outward = (
+            self._graph.counts[row, :2] if row is not None else self._graph.counts[list(edges), 1::-1].sum(axis=0)
+        )
+        by_type = node_type in self.source_types and node_type not in self.target_types
+        is_source = (
+            outward > inward if inward or outward else by_type or (lost and node_type in (None, *self.source_types))
+        )
+        return not self.two_sided or (bool(is_source) and set(among) <= set(self.target_types))
 
     def popular(self, among: tuple[str | None, ...], top: int, barred: Collection[int]) -> list[int]:
         """With times, those that are popular lately."""
@@ -75,7 +86,7 @@ class LocalRanker:
             inward = links.others[: None if self._shape == "undirected" else 0]
         else:
             links, inward = self._graph.links(row), self._inward(row)
-        near = nodes.best(query, column, among, max(top, BY_VECTORS), barred, _Marked(offer.withheld))
+        near = nodes.best(query, column, among, max(top, BY_VECTORS), barred, Marked(offer.withheld))
         source = offer.candidates(row, links, inward, np.array(list(barred)), np.array([one for one, _ in near]))
         rows = np.union1d(*(Lists.of(source[name]).values for name in ("candidates", "compared"))) - 1
         own = self._described(np.array([row]), query[None], code)
@@ -102,16 +113,6 @@ class LocalRanker:
         for span in map(self._nodes.spans.__getitem__, among):
             offered[span.start : span.stop] = True
         return Offer(self._graph, offered & ((counts[:, 0] > 0) | ((counts[:, 1] > 0) & (not self.two_sided))))
-
-
-class _Marked:
-    """The rows that an array of booleans marks, for `in`."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        self._values = values
-
-    def __contains__(self, row: object) -> bool:
-        return bool(self._values[row])  # type: ignore[call-overload]
 
 
 def _lists(matrix: np.ndarray) -> pa.Array:

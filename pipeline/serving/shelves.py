@@ -12,6 +12,16 @@ INDEXED_ROWS = 50_000  # from which an approximate index repays the time to buil
 TUNING_QUERIES, TUNED_TOP = 500, 10
 
 
+class Marked:
+    """The rows that an array of booleans marks, for `in`."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values
+
+    def __contains__(self, row: object) -> bool:
+        return bool(self._values[row])  # type: ignore[call-overload]
+
+
 class Shelf:
     """Rows are numbered from `first`. `queries` are like those to come. A `recall` of 1 searches exactly."""
 

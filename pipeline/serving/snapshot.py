@@ -3,6 +3,8 @@
 import heapq
 import zlib
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,23 @@ from psembed.errors import InputError, require
 from psembed.learning.features.encoder import Cells
 from psembed.learning.inference import MOST_EDGES, Ties, sample_size
 from psembed.pipeline.serving.new_nodes import feature_model, placer_for
-from psembed.pipeline.serving.shelves import TUNING_QUERIES, Shelf
+from psembed.pipeline.serving.shelves import TUNING_QUERIES, Marked, Shelf
 from psembed.runs.layout import NAMES
 from psembed.runs.reader import LocalVectors
 
 Edges = Mapping[Any, float] | Iterable[Any]  # a node's neighbours, by id or by (id, type), perhaps with weights
+
+
+def listed(nodes: Any, role: str) -> Iterable[Any]:
+    """Refuses a text or a table, whose characters or columns would be taken for ids."""
+    if not isinstance(nodes, Iterable) or isinstance(nodes, str | bytes) or hasattr(nodes, "columns"):
+        raise InputError(f"`{role}` is a {type(nodes).__name__}; give a list of ids")
+    return nodes
+
+
+def _text(node: Hashable) -> str:
+    """pandas turns a column of integers into floats once it has held a null."""
+    return str(int(node) if isinstance(node, float | np.floating) and float(node).is_integer() else node)
 
 
 class Snapshot:
@@ -45,6 +59,8 @@ class Snapshot:
         self.shelves: dict[tuple[str, str | None], Shelf] = {}
         self._vectors: dict[tuple[str, str | None], np.ndarray] = {}
         self._shelve(np.argsort(order), recall)
+        self._sources = run.sides(self._vectors["vector", None]) if run.mixes_sides else None
+        self._targets = None if self._sources is None else ~self._sources
         self._model, size = feature_model(run), sample_size(len(self.spans))
         drawn = {
             kind: heapq.nsmallest(size, span, lambda row: (zlib.crc32(texts[row].encode()), texts[row]))
@@ -53,14 +69,16 @@ class Snapshot:
         self._placer = placer_for(run, self._model, {kind: self.take(rows)[:, 0] for kind, rows in drawn.items()})
 
     def find(self, node: Hashable, node_type: str | None = None) -> int | None:
-        """The row of an id, or of a pair (id, type)."""
+        """The row of an id, of a pair (id, type), or of a `Match`."""
         if isinstance(node, tuple):
-            node, node_type = node
+            require(len(node) > 1 and isinstance(node[1], str | None), f"{node!r:.60} is neither an id nor (id, type)")
+            node, node_type = node[:2]
+        node = _text(node)
         if node_type is not None or not self.run.typed:
             if node_type not in self._rows:
                 self.run.check_type(node_type, self.spans)
-            return self._rows[node_type].get(str(node))
-        found = {kind: rows[str(node)] for kind, rows in self._rows.items() if str(node) in rows}
+            return self._rows[node_type].get(node)
+        found = {kind: rows[node] for kind, rows in self._rows.items() if node in rows}
         if len(found) > 1:
             raise InputError(f"{node!r} is an id of the types {', '.join(map(str, found))}; give its `type`")
         return next(iter(found.values()), None)
@@ -96,14 +114,23 @@ class Snapshot:
         parts = [self.shelves[column, kind].best(query, top, self.retained, *barred) for kind in types]
         return parts[0] if len(parts) == 1 else heapq.nlargest(top, (x for part in parts for x in part), lambda x: x[1])
 
+    def other_side(self, vector: np.ndarray) -> Container[int]:
+        """Where no type tells sources from destinations, the rows that are not on this vector's side."""
+        rows = self._targets if self._sources is None or self.run.sides(vector) else self._sources
+        return () if rows is None else Marked(rows)
+
     def neighbours(self, edges: Edges, node_type: str | None) -> dict[int, float]:
         """The rows of those that the run has, with their weights. Of several types, a bare id has another."""
-        require(not isinstance(edges, str | bytes), f"`edges` is {edges!r}; give a list of ids, or a dict of weights")
-        weighted, method = hasattr(edges, "items"), self.run.manifest.infers_by
+        weighted, method = isinstance(edges, Mapping), self.run.manifest.infers_by
         require(weighted or method != "ratings", f"{self.run.name} predicts ratings, so give `edges` as {{id: rating}}")
         found: dict[int, float] = {}
-        for node, weight in edges.items() if weighted else ((node, 1) for node in edges):  # type: ignore[union-attr]
-            require(0 <= weight < np.inf, f"the edge to {node!r} has the weight {weight}; give a number from 0 up")
+        for node, weight in (
+            edges.items() if isinstance(edges, Mapping) else ((node, 1) for node in listed(edges, "edges"))
+        ):
+            require(
+                isinstance(weight, Real | Decimal) and 0 <= float(weight) < np.inf,
+                f"the edge to {node!r} has the weight {weight}; give a number from 0 up",
+            )
             row = self._find_beside(node, node_type)
             if row is not None and (weight or method in ("softmax", "ratings")):
                 found[row] = found.get(row, 0) + float(weight)
@@ -132,7 +159,7 @@ class Snapshot:
     def _find_beside(self, node: Hashable, node_type: str | None) -> int | None:
         if isinstance(node, tuple) or len(self.spans) == 1:
             return self.find(node)
-        others = [kind for kind, rows in self._rows.items() if kind != node_type and str(node) in rows]
+        others = [kind for kind, rows in self._rows.items() if kind != node_type and _text(node) in rows]
         require(len(others) < 2, f"{node!r} is an id of the types {', '.join(map(str, others))}; give it as (id, type)")
         return self.find(node, others[0]) if others else None
 

@@ -95,12 +95,12 @@ def read_features(
                 )
             if encoders is None:
                 rows = kept(table.by_node(kind, range(len(table.columns))), cached)
-                encoder = _fit_encoder(table, rows, settings.decimal_comma, seed)
+                encoder = _fit_encoder(table, rows, seed)
             else:
                 require(kind in encoders, f"{table.name} has features of {kind} nodes, and the run was made with none")
                 encoder = encoders[kind]
                 rows = table.by_node(kind, _positions(table, encoder))
-            codes = kept(rows.mapInArrow(partial(_encode, encoder), _SCHEMA), cached)
+            codes = kept(rows.mapInArrow(partial(_encode, encoder, table.decimal_comma), _SCHEMA), cached)
             figures[kind] = _count(table, kind, encoder, codes, nodes, settings.bad_rows, new=encoders is not None)
             fitted[kind] = encoder
             parts.append(codes.select("id", "type", node_hash().alias("key"), "code"))
@@ -143,8 +143,8 @@ def _positions(table: FeatureTable, encoder: Encoder) -> list[int]:
     return [own.index(name.casefold()) for name in wanted]
 
 
-def _fit_encoder(table: FeatureTable, rows: DataFrame, decimal_comma: bool, seed: int) -> Encoder:
-    columns = table.columns
+def _fit_encoder(table: FeatureTable, rows: DataFrame, seed: int) -> Encoder:
+    columns, decimal_comma = table.columns, table.decimal_comma
 
     def fit(batches: Batches) -> Encoder:
         held, size = [], 0
@@ -152,7 +152,7 @@ def _fit_encoder(table: FeatureTable, rows: DataFrame, decimal_comma: bool, seed
             held.append(piece["rows"])
             if (size := size + piece.nbytes) > SAMPLE_BYTES:
                 break
-        return Encoder.fit(columns, Cells.of(pa.concat_arrays(held), len(columns)), decimal_comma, seed)
+        return Encoder.fit(columns, Cells.of(pa.concat_arrays(held), len(columns), decimal_comma), seed)
 
     sample = rows.withColumn("key", node_hash())
     chosen = sample.select("key").orderBy("key").limit(SAMPLE_NODES)
@@ -163,11 +163,11 @@ def _pieces(batches: Batches) -> Iterator[pa.RecordBatch]:
     return (batch[first : first + NODES_AT_ONCE] for batch in batches for first in range(0, len(batch), NODES_AT_ONCE))
 
 
-def _encode(encoder: Encoder, batches: Batches) -> Batches:
+def _encode(encoder: Encoder, decimal_comma: bool, batches: Batches) -> Batches:
     for batch in _pieces(batches):
         for row in np.flatnonzero(batch["rows"].value_lengths().to_numpy() > MOST_ROWS):
             raise InputError(f"node {batch['id'][row].as_py()[:60]!r} has more than {MOST_ROWS:,} rows of features")
-        codes, faults = encoder(Cells.of(batch["rows"], len(encoder.columns)))
+        codes, faults = encoder(Cells.of(batch["rows"], len(encoder.columns), decimal_comma))
         known = binary_column(codes).take(pa.array(np.arange(len(codes)), mask=~codes.any(axis=1)))
         fault = pa.array([faults.get(row) for row in range(len(batch))], pa.string())
         yield pa.record_batch([batch["id"], batch["type"], known, fault], ["id", "type", "code", "fault"])
@@ -199,7 +199,7 @@ def _count(
     return FeatureFigures(
         type=kind,
         table=table.name,
-        columns={column.name: column.kind for column in encoder.columns},
+        columns={table.id_column: "id"} | {column.name: column.kind for column in encoder.columns},
         nodes=count,
         with_edges=with_edges,
         dropped=table.dropped + faults,

@@ -44,23 +44,27 @@ def arcs_from(edges: DataFrame, directed: bool, repeats: str) -> DataFrame:
 def place(placer: Placer, nodes: DataFrame, arcs: DataFrame | None, known: DataFrame, cached: ExitStack) -> DataFrame:
     """`id`, `type`, `key` and the vector columns, for those `nodes` (with `key` and `code` too) that can be placed.
 
-    `known` has the `key` and the vector columns of the run's nodes.
+    `known` has the `key` and the vector columns of the run's nodes. Features alone place only what no edge can, and
+    the nodes that they place may then place others.
     """
     schema = ", ".join(["id string, type string, key long", *(f"{name} array<float>" for name in placer.columns)])
-    rounds = []
-    for number in range(1 if arcs is None else ROUNDS):
-        if arcs is None:
-            tied = nodes.withColumn("ties", F.lit(None).cast("array<int>"))
-        else:
-            tied = nodes.join(_ties(nodes, arcs, known, placer.columns), "key", "left")
-        known = kept(
-            tied.where("ties is not null or code is not null").mapInArrow(partial(_place, placer), schema), cached
-        )
-        rounds.append(known)
-        nodes = nodes.join(known, "key", "anti")
-        if number + 1 < ROUNDS and (known.isEmpty() or nodes.isEmpty()):
-            break
-    return reduce(DataFrame.union, rounds)
+    parts: list[DataFrame] = []
+
+    def add(rows: DataFrame) -> DataFrame:
+        nonlocal nodes
+        parts.append(kept(rows.mapInArrow(partial(_place, placer), schema), cached))
+        nodes = nodes.join(parts[-1], "key", "anti")
+        return parts[-1]
+
+    def spread(placed: DataFrame) -> None:
+        for _ in range(ROUNDS):
+            if arcs is None or placed.isEmpty() or nodes.isEmpty():
+                return
+            placed = add(nodes.join(_ties(nodes, arcs, placed, placer.columns), "key"))
+
+    spread(known)
+    spread(add(nodes.where("code is not null").withColumn("ties", F.lit(None).cast("array<int>"))))
+    return reduce(DataFrame.union, parts)
 
 
 def _ties(nodes: DataFrame, arcs: DataFrame, known: DataFrame, columns: list[str]) -> DataFrame:

@@ -31,9 +31,11 @@ class FeatureTable:
     """`rows` has the strings `id`, `type` (null in a graph without types) and `name`, and `cells`, one a column."""
 
     name: str
+    id_column: str
     columns: list[str]
     rows: DataFrame
     has_names: bool
+    decimal_comma: bool  # only in delimited text, since other formats have numbers of their own
     dropped: int  # rows that could not be read
 
     def by_node(self, node_type: str | None, positions: Sequence[int]) -> DataFrame:
@@ -107,7 +109,8 @@ def read_feature_table(
         rows = rows.withColumn("type", F.lit(node_type or _type_of(checked.name, first.node, rows, nodes, usable)))
     elif node_type:
         rows = rows.where(F.col("type") == node_type)
-    return FeatureTable(checked.name, columns, rows.persist(), first.name is not None, checked.dropped)
+    has_names, commas = first.name is not None, settings.decimal_comma and tables[0].delimiter is not None
+    return FeatureTable(checked.name, first.node.name, columns, rows.persist(), has_names, commas, checked.dropped)
 
 
 def _roles(table: Table, node_type: str | None, types: Collection[str]) -> _Roles:
@@ -123,8 +126,8 @@ def _roles(table: Table, node_type: str | None, types: Collection[str]) -> _Role
     usual = [names.NODES[0], frozenset([names.stem(node_type or "")])]
     node = by_name(table, usual, _ONE, named) or next((field for field in named if field != name), name)
     # pandas writes an index with no name, which may hold the ids or only the numbers of the rows.
-    if node is None or not (table.fields[0] in named or names.names_a_node(node.name)):
-        raise InputError(f"{table.name}: cannot tell which of {column_list(table)} has the ids; name that column id")
+    if node is None or not (table.fields[0] in named or names.names_a_node(node.name) or node.name in types):
+        raise InputError(f"{table.name}: cannot tell which column has the ids; name that column, or that index, id")
     check_id_type(table.name, node.name, node.type)
     rest = [field for field in named if field != node]
     kind = by_name(table, names.NODE_TYPES[:1], _ONE, rest) if types else None

@@ -18,7 +18,7 @@ def wide(*columns):
 
 
 def codes_of(names, cells, decimal_comma=False):
-    codes, faults = Encoder.fit(names, cells, decimal_comma)(cells)
+    codes, faults = Encoder.fit(names, cells := cells._replace(decimal_comma=decimal_comma))(cells)
     assert not faults
     return codes
 
@@ -41,7 +41,10 @@ def test_codes_keep_the_dot_products_of_centred_tf_idf(seed):
     ("name", "cells", "kind"),
     [
         ("age", ["31", "4.5", "-2", None], "number"),
-        ("joined", ["2024-01-05", "2023-11-30", "2020-02-29T10:00:00", None], "number"),
+        ("joined", ["2024-01-05", "2023/11/30", "2020-02-29T10:00:00", "9999-12-31"], "number"),
+        ("zipcode", ["94107", "10001", "94107", "10001"], "words"),
+        ("version", ["1.2.3", "1.2.3", "10.0.0.1", "1,2,3"], "words"),
+        ("text", ["0.1,0.2,0.3", "0.5,1,2", "-1,0,0.5", None], "vector"),
         ("shop_id", ["31", "45", "31", "7"], "words"),
         ("post", ["01234", "45000", "01234", "77000"], "words"),
         ("genres", ["Crime|Drama", "Drama", "Crime", None], "words"),
@@ -50,7 +53,7 @@ def test_codes_keep_the_dot_products_of_centred_tf_idf(seed):
     ],
 )
 def test_a_column_is_read_by_what_it_holds(name, cells, kind):
-    encoder = Encoder.fit([name], wide(cells), False)
+    encoder = Encoder.fit([name], wide(cells))
     assert (encoder.columns[0].kind, encoder(wide(cells)).faults) == (kind, {})
 
 
@@ -58,7 +61,7 @@ def test_a_column_is_read_by_what_it_holds(name, cells, kind):
     ("one", "other", "decimal_comma"),
     [
         (["a|b", "b", "a|c", "c"], ['["A", "b"]', "['b']", "a; c", "{c}"], False),
-        (["1234.5", "2", "-3.25", "2"], ["1.234,5", "2", "-3,25", "2,0"], True),
+        (["1234.5", "2", "-3.25", "0.125"], ["1.234,5", "2", "\u22123,25", "0.125"], True),
         (["true", "false", "true", "false"], ["TRUE", "False", "True", "FALSE"], False),
     ],
 )
@@ -70,10 +73,16 @@ def test_the_spelling_of_a_table_does_not_change_its_codes(one, other, decimal_c
 
 def test_a_cell_that_cannot_be_read_is_named_and_left_out():
     cells = wide(["1", "2", "1,5", "inf", "3"], list("aabbb"))
-    codes, faults = Encoder.fit(["price", "kind"], cells, False)(cells)
-    assert faults == {2: "'1,5' in column 'price' is not a number", 3: "'inf' in column 'price' is not a number"}
+    codes, faults = Encoder.fit(["price", "kind"], cells)(cells)
+    assert [*faults] == [2, 3]
+    assert faults[2].startswith("'1,5' in column 'price' is not a number")
     assert np.isfinite(codes).all()
     np.testing.assert_array_equal(codes[2], codes[3])
+
+
+def test_dates_whose_order_is_unclear_are_refused():
+    cells = wide(["01/02/2024", "03/04/2024"])
+    assert "a date such as 2024-01-15" in Encoder.fit(["joined"], cells)(cells).faults[0]
 
 
 def test_text_as_a_long_tables_value_is_a_category():
@@ -82,14 +91,14 @@ def test_text_as_a_long_tables_value_is_a_category():
 
 
 def test_a_node_with_nothing_known_has_a_code_of_zeros():
-    encoder = Encoder.fit(["kind"], wide(["a", "a", "b", "b", "once"]), False)
+    encoder = Encoder.fit(["kind"], wide(["a", "a", "b", "b", "once"]))
     assert encoder(wide(["a", "once", "never", None])).codes.any(axis=1).tolist() == [True, False, False, False]
     assert not codes_of(["name"], wide(["x", "y", "z"])).any()
 
 
 def test_python_values_give_the_code_of_the_same_row():
     names, cells = ["age", "Tags"], wide(["30", "41", "18", None], ["a|b", "b", "a", "a|b"])
-    encoder = Encoder.fit(names, cells, False)
+    encoder = Encoder.fit(names, cells)
     for row, values in [(0, {"age": 30, "tags": ["a", "b"]}), (3, {"Tags": "a|b", "age": np.nan})]:
         np.testing.assert_allclose(encoder(Cells.of_one(values, names)).codes[0], encoder(cells).codes[row], atol=1e-6)
     with pytest.raises(InputError, match="no column 'years'"):
@@ -115,7 +124,7 @@ def test_a_projection_keeps_the_dot_products_that_it_has_room_for():
 
 def test_a_stored_model_holds_no_cell_and_predicts_as_before():
     cells = wide(["secret|b", "b", "secret", "b|c", "c"], ["1", "2", "3", "4", "5"])
-    encoder = Encoder.fit(["kind", "size"], cells, False)
+    encoder = Encoder.fit(["kind", "size"], cells)
     codes = encoder(cells).codes
     predictor = Predictor.fit(codes, codes[:, :3] + 1, [], cosine=True)
     text = to_json({"item": TypeModel(encoder, predictor)})

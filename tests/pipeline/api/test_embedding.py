@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from pyspark.sql import DataFrame
@@ -55,5 +56,7 @@ def test_hne_places_nodes_with_no_edge_and_answers_in_the_kind_of_its_features(s
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 3, rtol=1e-3)
     centres = np.array([found[group:400:8].mean(axis=0) for group in range(8)])
     assert np.mean((found[400:] @ centres.T).argmax(axis=1) == np.arange(80) % 8) > 0.8  # chance is an eighth
+    with pytest.raises(psembed.InputError, match="name that column, or that index, id"):
+        psembed.embed(matrix, features=pd.DataFrame({"age": [30, 40], "city": ["a", "b"]}), ps=standing.address)
     with pytest.raises(psembed.InputError, match="pass --features"):
         psembed.embed(matrix, algorithm="hne")

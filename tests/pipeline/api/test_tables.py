@@ -35,6 +35,17 @@ def test_a_form_implies_settings():
     assert to_arrow(sparse.eye_array(2, k=1, dtype=bool), "edges").settings == {}
 
 
+def test_the_types_that_only_pandas_has_become_text_or_dense():
+    frame = pd.DataFrame(
+        {"band": pd.cut([1, 9], [0, 5]), "month": pd.Period("2024-01"), "on": pd.arrays.SparseArray([0, 1])}
+    )
+    assert to_arrow(frame, "edges").table.to_pydict() == {
+        "band": ["(0, 5]", None],
+        "month": ["2024-01"] * 2,
+        "on": [0, 1],
+    }
+
+
 def test_no_id_is_changed():
     table = to_arrow(pd.DataFrame({"id": np.array([2**64 - 1, 1], np.uint64)}), "edges").table
     assert table["id"].to_pylist() == [str(2**64 - 1), "1"]

@@ -79,8 +79,19 @@ def test_a_new_user_is_served_from_edges_features_or_nothing(shop, offline, tmp_
         tastes.append(of_own_taste(user, picks))
         assert not {pick.id for pick in picks} & set(edges)
     assert np.mean(tastes) > 0.55  # one item is in fashion with all
+    assert not {pick.id for pick in run.recommend(0, 100, edges=[1])} & {1, *KNOWN["item"][KNOWN.user == 0]}
     assert run.recommend("stranger", 1)[0].id == ITEMS - 1
     assert before == {path: path.stat().st_mtime_ns for path in shop.rglob("*")}
+
+
+def test_edges_among_new_nodes_count_and_features_can_start_a_chain(shop):
+    edges = pd.DataFrame({"user": [9000, 9000, 9001], "item": [3, 9000, 9001], "time": 1_700_000_000})
+    items = pd.DataFrame({"item": [9000, 9001], "title": "New", "shelf": "s4"})
+    found = api.infer(shop, edges, {"item": items}).set_index(["type", "id"]).vector
+    alone = api.load(shop).vector(type="item", features={"title": "New", "shelf": "s4"})
+    assert len(found) == 4
+    np.testing.assert_allclose(found["item", 9001], alone, atol=1e-4)
+    assert np.abs(found["item", 9000] - alone).max() > 0.05
 
 
 def test_names_are_shown_as_text_and_erase_covers_them_and_the_features(shop, offline, tmp_path):

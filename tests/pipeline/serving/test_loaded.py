@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -46,6 +47,12 @@ def test_answers_are_those_of_numpy(tmp_path, metric, matrix):
     assert [match.id for match in found] == order
     np.testing.assert_allclose([match.score for match in found], rows[order] @ rows[5], atol=1e-5)
     assert [match.id for match in run.recommend(5, 3, exclude=[*order[:60], "unknown"])] == order[60:63]
+    assert (
+        run.similar(5, 3, exclude=found[:3])
+        == run.similar(5, 3, exclude=pd.Series(order[:3], dtype=float))
+        == found[3:6]
+    )
+    assert run.similar(edges=pd.Series([70, 80])) == run.similar(edges=[70, 80])
 
 
 def test_types_that_share_ids_are_kept_apart(tmp_path):
@@ -67,11 +74,25 @@ def test_types_that_share_ids_are_kept_apart(tmp_path):
         (lambda: run.vector(type="user", edges="1"), "give a list of ids"),
         (lambda: run.vector(type="user", edges={"1": -1}), "has the weight -1"),
         (lambda: run.vector(type="user", features={"age": 3}), "made without features"),
+        (lambda: run.vectors("12", type="user"), "`nodes` is a str"),
+        (lambda: run.similar(1, type="user", exclude=pd.DataFrame({"id": [1]})), "`exclude` is a DataFrame"),
+        (lambda: run.vector(type="user", edges=[("1", 2.0)]), "neither an id nor"),
+        (lambda: run.vector(type="user", edges={"1": None}), "has the weight None"),
         (lambda: run.recommend(1, type="user", by="ranker"), "has no ranker"),
         (lambda: run.similar(1, 0, type="user"), "`top` is 0"),
     ]:
         with pytest.raises(psembed.InputError, match=message):
             call()
+
+
+def test_without_types_a_two_sided_run_keeps_to_the_side_of_the_node(tmp_path, offline):
+    matrix = np.c_[unit(MATRIX), np.where(np.arange(200) < 150, 1, 0.9)]
+    store(tmp_path, {"id": np.arange(200), "vector": matrix}, metric="dot", inference="softmax")
+    (tmp_path / "runs/night/report.json").write_text(json.dumps(REPORT | {"training": {"two_sided": True}}))
+    for node, side in ((0, range(1, 150)), (199, range(150, 199))):
+        found = [match.id for match in psembed.load(tmp_path).similar(node, 200)]
+        assert sorted(found) == list(side)
+        assert [int(line.split()[0]) for line in offline("similar", tmp_path, node).stdout.splitlines()] == found[:10]
 
 
 def test_a_large_type_gets_an_index_that_reaches_the_recall(tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def test_every_format_gives_the_same_codes(features, tmp_path):
     products = []
     for name in ("f.parquet", "f.jsonl", "f.csv"):
         codes, (figures,) = features(tmp_path / name)
-        assert figures.columns == {"title": "words", "year": "number", "genres": "words", "poster": "vector"}
+        assert list(figures.columns.values()) == ["id", "words", "number", "words", "vector"]
         assert (figures.nodes, figures.with_edges) == (5, 4)
         products.append(np.array([*codes.values()]) @ np.array([*codes.values()]).T)
     np.testing.assert_allclose(products[1:], products[:1] * 2, atol=1e-4)
@@ -66,7 +66,7 @@ def test_every_format_gives_the_same_codes(features, tmp_path):
 def test_the_type_comes_from_a_name_a_prefix_or_a_column(features, write, prefix, text, types, columns):
     codes, figures = features(prefix + write(text), nodes=TYPED)
     assert sorted({kind for _, kind in codes}) == [each.type for each in figures] == types
-    assert figures[0].columns == columns
+    assert dict(list(figures[0].columns.items())[1:]) == columns
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_type_comes_from_a_name_a_prefix_or_a_column(features, write, prefix
         ("id,age\n0.0,1\n1.0,2\n", UNTYPED, "none of its ids is a node of the graph .one is '0.0'"),
         ("0,a\n1,a\n2,b\n", UNTYPED, "need a header"),
         ("ann,a\nbo,a\ncy,b\n", [("ann", None), ("bo", None)], "starts with the node 'ann'"),
-        (",age,city\n0,1,a\n1,2,a\n", UNTYPED, "name that column id"),
+        (",age,city\n0,1,a\n1,2,a\n", UNTYPED, "name that column, or that index, id"),
         ("id,age\n0,1\n1,2\n1,3\n", UNTYPED, "node '1': its rows disagree"),
         ("id,feature\n" + "".join(f"0,w{n}\n" for n in range(MOST_ROWS + 1)), UNTYPED, "more than 10,000 rows"),
     ],
