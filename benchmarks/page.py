@@ -39,4 +39,4 @@ def filled(text: str, tables: Tables) -> str:
 def rewrite_page(page: Path, folder: Path) -> None:
     page.write_text(filled(page.read_text(encoding="utf-8"), saved_tables(folder)), encoding="utf-8")
     if peers := load_results(folder / "peers.json"):
-        draw(peers, page.with_name("quality-against-time.png"))
+        draw(peers, load_results(folder / "products.json"), page.with_name("quality-against-time.png"))

@@ -29,10 +29,13 @@ TOOLS = {
     "grape": "GRAPE",
     "mllib": "Spark MLlib's Word2Vec",
 }
+WITHOUT_WALKS = {"spectral": "psembed, spectral", "prone": "ProNE", "cleora": "Cleora"}
 REQUIREMENTS = {
     "pecanpy": ["pecanpy==2.0.9", "gensim==4.4.0", "numpy<2"],
     "fastnode2vec": ["fastnode2vec==0.0.7", "gensim==4.4.0"],
     "grape": ["ensmallen==0.8.100"],
+    "prone": ["nodevectors==0.1.23"],
+    "cleora": ["pycleora==3.2.1"],
 }
 
 
@@ -59,7 +62,10 @@ class Task(NamedTuple):
 def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
     about = {"nodes": len(graph.ids), "edges": len(graph.edges), "walks": task.walks}
     if tool == "psembed":
-        return about | _psembed(graph.write(work / "edges.tsv"), task, work)
+        return about | _psembed(tool, graph, task.of_run(), work)
+    if tool == "spectral":
+        settings = {"algorithm": tool, "dim": task.dim, "workers": task.workers, "repeats": "max"}
+        return about | _psembed(tool, graph, settings, work)
     if tool == "mllib":  # MLlib cannot make walks, so it gets psembed's, untimed
         walks = make_walks(graph, task).walks
         pq.write_table(pa.table({"walk": list(graph.ids[walks])}), work / "walks.parquet")
@@ -69,7 +75,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
 
 def vectors_of(tool: str, work: Path) -> pd.DataFrame:
     """The vectors of the tool's latest run, indexed by id."""
-    if tool == "psembed":
+    if tool in ("psembed", "spectral"):
         return vectors(work / tool)
     saved = np.load(work / f"{tool}.npz")
     return pd.DataFrame(saved["data"], index=saved["IDs"])
@@ -84,18 +90,19 @@ def compile_kernels(work: Path) -> None:
     """Compile psembed's kernels. numba caches them on disk, so only the first run after an install pays for this."""
     edges = power_law_graph(200, 2000).write(work / "tiny.tsv")
     shutil.rmtree(work / "tiny", ignore_errors=True)
-    run_psembed(edges, work / "tiny", **Task(walks=1, length=8, p=0.5, q=0.5).of_run())
+    for settings in Task(walks=1, length=8, p=0.5, q=0.5).of_run(), {"algorithm": "spectral", "steps": 1}:
+        run_psembed(edges, work / "tiny", **settings)
 
 
-def _psembed(edges: Path, task: Task, work: Path) -> Figures:
+def _psembed(tool: str, graph: Graph, settings: Figures, work: Path) -> Figures:
     compile_kernels(work)
-    shutil.rmtree(work / "psembed", ignore_errors=True)
-    seconds, report = run_psembed(edges, work / "psembed", **task.of_run())
+    shutil.rmtree(work / tool, ignore_errors=True)
+    seconds, report = run_psembed(graph.write(work / "edges.tsv"), work / tool, **settings)
     train = report["stages"]["train"]
     return {
         "command_seconds": round(seconds, 2),
         "training_seconds": train["seconds"],
-        "tokens": report["training"]["tokens"],
+        "tokens": report["training"].get("tokens"),
         "bytes_by_call": train["bytes_by_call"],
         "stages": {name: stage["seconds"] for name, stage in report["stages"].items()},
     }
@@ -122,9 +129,9 @@ def _peer(peer: str, source: Path, task: Task, work: Path) -> Figures:
     began, used = time.perf_counter(), _children_seconds()
     done = subprocess.run(command, capture_output=True, text=True, cwd=work)
     if done.returncode == -signal.SIGILL:
-        raise CannotRunError(f"{TOOLS[peer]} is built with an instruction that this processor lacks")
+        raise CannotRunError(f"{peer} is built with an instruction that this processor lacks")
     if done.returncode:
-        sys.exit(f"{TOOLS[peer]} ended with status {done.returncode}:\n{done.stderr}")
+        sys.exit(f"{peer} ended with status {done.returncode}:\n{done.stderr}")
     times = {"command_seconds": time.perf_counter() - began}
     if peer != "mllib":  # MLlib's JVM outlives the script, so it is not counted
         times["cpu_seconds"] = _children_seconds() - used

@@ -13,7 +13,7 @@ import numpy as np
 from psembed.errors import require
 from psembed.learning.adjacency import Block, Sweep
 from psembed.learning.hope import RECIPE
-from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.client.slices import SlicesClient, V
 from psembed.psserver.client.tier import Tier
 
 STEPS_TO_CHECK_BETA = 16
@@ -83,12 +83,8 @@ def common_neighbours(ratios: list[float]) -> Series:
     return Series(2, None, max(ratios))
 
 
-def write_v(slices: SlicesClient, nodes: np.ndarray, values: np.ndarray) -> None:
-    slices.write(nodes, values[:, None], np.ones((len(nodes), 2)))
-
-
 def _fill(store: str, tier: Tier, block: Block) -> int:
-    write_v(SlicesClient(tier, store), block.nodes, np.ones((len(block.nodes), 1)))
+    SlicesClient(tier, store).write_matrix(block.nodes, V, np.ones((len(block.nodes), 1)))
     return len(block.nodes)
 
 
@@ -96,6 +92,6 @@ def _multiply(
     source: str, target: str, transposed: bool, u: float, v: float, gram: bool, tier: Tier, block: Block
 ) -> np.ndarray | int:
     sums = SlicesClient(tier, source).multiply(*block.rows(transposed), u, v)
-    write_v(SlicesClient(tier, target), block.nodes, sums)
+    SlicesClient(tier, target).write_matrix(block.nodes, V, sums)
     exact = sums.astype(np.float64)
     return exact.T @ exact if gram else 0

@@ -1,6 +1,17 @@
 """The algorithms of `psembed run`. A new one is a module in this folder and a line in ALGORITHMS."""
 
-from psembed.pipeline.algorithms import hne, hope, line, metapath2vec, mf, node2vec, ranking, struc2vec, temporal
+from psembed.pipeline.algorithms import (
+    hne,
+    hope,
+    line,
+    metapath2vec,
+    mf,
+    node2vec,
+    ranking,
+    spectral,
+    struc2vec,
+    temporal,
+)
 from psembed.pipeline.algorithms.base import Algorithm
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -10,6 +21,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "hope": hope.Hope,
     "struc2vec": struc2vec.Struc2Vec,
     "temporal": temporal.Temporal,
+    "spectral": spectral.Spectral,
     "hne": hne.Hne,
     "ranking": ranking.Ranking,
     "mf": mf.MatrixFactorisation,

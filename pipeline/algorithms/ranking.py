@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from psembed.errors import require
-from psembed.learning.propagation import Propagation
+from psembed.learning.propagation import PropagatedStart, Propagation
 from psembed.learning.ranking.lane import RankingLane
 from psembed.learning.ranking.recipe import PASSES, POPULARITY, RankingRecipe, RankingSchedule
 from psembed.learning.walks.edges import EdgeWalker
@@ -23,8 +23,9 @@ from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.runs.report import TrainingFigures
 from psembed.spark_jobs.graph.interactions import Interactions, counting_zeros
 from psembed.spark_jobs.sources.edges import EdgeTable
-from psembed.spark_jobs.training.ranking import RankingWork, TaskSweep, load_rows
+from psembed.spark_jobs.training.ranking import RankingWork, load_rows
 from psembed.spark_jobs.training.rounds import Rounds
+from psembed.spark_jobs.training.sweeps import TaskSweep
 from psembed.spark_jobs.vectors import ranking_tables
 
 
@@ -69,11 +70,9 @@ class Ranking(Algorithm):
         )
         piece = softmax_bytes(recipe.piece, 1, recipe.targets, recipe.negatives)
         # A step of the start reads and multiplies lists, and writes rows: half of each where the sides take turns.
-        step = (graph.entries * 8 * (1 + slices) + matrix * (2 if self._data.two_sided else 3.5)) / (
-            1 + self._data.two_sided
-        )
+        step = (graph.entries * 8 * (1 + slices) + 2 * matrix) / (1 + self._data.two_sided)
         traffic = {
-            "start": recipe.propagation_steps * step + 4 * matrix,
+            "start": recipe.propagation_steps * step + 2 * matrix,
             "walk": self._pieces * recipe.piece * (10 + 11 * recipe.targets),
             "train": self._pieces * slices * (piece + recipe.piece * recipe.negatives + 4 * recipe.piece_tokens),
             "export": 4 * matrix,
@@ -123,7 +122,7 @@ class Ranking(Algorithm):
         """Fill the slices, unless a checkpoint will. Returns the number of nodes that start from the previous run."""
         context, settings, recipe, data = job.context, self._settings, self.recipe, self._data
         sweep = TaskSweep(context.link, data.graph.nodes.count, settings.dim, context.workers)
-        propagation = Propagation(graph, store, settings.dim - 1, recipe.first_history, settings.seed)
+        propagation = PropagatedStart(Propagation(graph, store, settings.dim - 1, recipe.first_history), settings.seed)
         with context.stage("start"):
             known = load_rows(job.warm.state, data.graph.nodes, context.link, store) if job.warm else 0
             if job.checkpoints.load():

@@ -63,6 +63,11 @@ class SampledAlgorithm(Algorithm, Generic[S]):
         self.sampler.release()
 
 
+def graph_requirements(graph: Graph, servers: int, replicas: int) -> Requirements:
+    pushed = (graph.nodes.count * 21 + graph.entries * (12 if graph.weighted else 4)) * replicas
+    return Requirements({"graph": graph_spec(graph, servers, replicas)}, {"push": pushed})
+
+
 class WalkSampler:
     """Pushes a graph to the tier, and makes `walks` walks on it."""
 
@@ -72,10 +77,8 @@ class WalkSampler:
         self.tokens, self.longest = walks * walker.length, walker.length
 
     def requirements(self, servers: int) -> Requirements:
-        graph, replicas = self.graph, self.settings.replicas
-        pushed = (graph.nodes.count * 21 + graph.entries * (12 if graph.weighted else 4)) * replicas
-        traffic = {"push": pushed, "walk": (self.tokens - self.walks) * self.walker.bytes_per_step}
-        return Requirements({"graph": graph_spec(graph, servers, replicas)}, traffic)
+        walking = Requirements({}, {"walk": (self.tokens - self.walks) * self.walker.bytes_per_step})
+        return graph_requirements(self.graph, servers, self.settings.replicas) | walking
 
     def load(self, job: TrainingJob) -> GraphWalks:
         store = job.create_store("graph")

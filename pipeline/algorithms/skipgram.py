@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from pydantic import BaseModel, Field
 
-from psembed.learning.features import WIDTH
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.recipe import Recipe
 from psembed.pipeline.algorithms.base import Model, TrainingJob
+from psembed.pipeline.algorithms.blending import blend_requirements, with_features
 from psembed.pipeline.algorithms.sampled import Sampler
 from psembed.pipeline.cli.progress import Reading
 from psembed.pipeline.embedding.sizing import Requirements
@@ -20,7 +20,6 @@ from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.specs import BLOCK_BYTES, MAX_WINDOW, NEGATIVES, default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.runs.report import TrainingFigures
-from psembed.spark_jobs.features.blending import CodeStore, blended, codes_spec
 from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.refresh.focus import FocusedWalks
 from psembed.spark_jobs.refresh.warm import load_previous
@@ -67,10 +66,7 @@ class SkipGram:
             {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
             in_flight * MESSAGE_COPIES * -(-slices // servers),
         )
-        if not settings.features:
-            return own
-        codes = codes_spec(nodes, servers, settings.replicas, settings.sync_seconds)
-        return own | Requirements({"features": codes}, {"features": nodes * WIDTH * 28})
+        return own | blend_requirements(settings, nodes, servers)
 
     def train(self, job: TrainingJob, nodes: Nodes, corpus: Corpus) -> Model:
         context, link, settings, recipe = job.context, job.context.link, self.settings, self.recipe
@@ -98,12 +94,8 @@ class SkipGram:
         sample = slices.read(np.linspace(0, nodes.count - 1, min(nodes.count, SAMPLED_ROWS)).astype(np.int32))[0]
         figures |= {"slices": job.requirements.stores["vectors"].partitions, "length": typical_length(sample.sum(1))}
         vectors = export.embeddings(nodes, link, store, graph, settings.smooth, recipe)
-        if job.features:
-            with context.stage("features"):
-                codes = CodeStore(link, job.create_store("features"), graph if settings.smooth else None)
-                vectors = blended(job.features, nodes, vectors, codes, settings.dim, recipe.smoothed_length)
         return Model(
-            vectors.drop("index"),
+            with_features(job, nodes, vectors, graph if settings.smooth else None, recipe.smoothed_length),
             export.state(nodes, link, store, graph),
             "cosine",
             TrainingFigures(**figures, **({"changed": changes.nodes} if changes else {})),

@@ -12,6 +12,7 @@ from pyspark.sql import SparkSession
 from rich.console import Console
 
 from psembed.errors import PsembedError, require
+from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.embedding.context import Context, open_context
 from psembed.pipeline.embedding.features import add_features, add_names
 from psembed.pipeline.embedding.ingest import Request, ingest
@@ -51,9 +52,8 @@ def make_run(
             publish.finish(run, _require_same_run(run, request, settings))
         else:
             previous, settings = _begin(run, request, settings, began)
-            # Each refresh in a row gets another seed, and so other walks.
-            seed = (settings.seed + (previous.manifest.refreshes + 1 if previous else 0)) % 2**63
-            seeded = settings.model_copy(update={"seed": seed})
+            night = previous.manifest.refreshes + 1 if previous and ALGORITHMS[settings.algorithm].reseeds else 0
+            seeded = settings.model_copy(update={"seed": (settings.seed + night) % 2**63})
             with open_context(spark, seeded, terminal) as context, ExitStack() as cached:
                 report, manifest = _build(context, request, run, previous, began, cached)
             manifest.files = integrity.seal(run.folder)

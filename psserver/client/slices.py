@@ -12,6 +12,8 @@ from psembed.psserver.transport import Reply
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import Empty
 
+U, V = 0, 1
+
 
 class SlicesClient:
     """Values are float32 [node, (U, V), column], and histories [node, (U, V)]."""
@@ -34,13 +36,22 @@ class SlicesClient:
                 history[block] += np.frombuffer(rows.history, np.float32).reshape(-1, 2) * (len(columns) / self.dim)
         return values, history.astype(np.float32)
 
-    def write(self, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray) -> None:
-        """Overwrite the nodes' histories, and their values too unless those are None. One matrix is V alone."""
+    def read_matrix(self, nodes: np.ndarray, matrix: int) -> np.ndarray:
+        """The nodes' rows of U or of V, for half the traffic of both: a product with lists of one."""
+        ones = np.ones(len(nodes), np.int32)
+        return self.multiply(ones, nodes, ones, matrix == U, matrix == V)
+
+    def write_matrix(self, nodes: np.ndarray, matrix: int, rows: np.ndarray, history: float = 1) -> None:
+        """Overwrite the nodes' rows of U or of V, and both their histories."""
+        self.write(nodes, rows[:, None], np.full((len(nodes), 2), history), only_u=matrix == U, only_v=matrix == V)
+
+    def write(self, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray, **only: bool) -> None:
+        """Overwrite the nodes' histories, and their values too unless those are None."""
         for block in blocks(len(nodes), 12 if values is None else self._row_bytes):
             shared: dict[str, Any] = {
                 "nodes": pack(nodes[block], np.int32),
                 "history": pack(history[block], np.float32),
-                "only_v": values is not None and values.shape[1] == 1,
+                **only,
             }
             requests = {}
             for index, columns in enumerate(self._columns):

@@ -49,3 +49,14 @@ def shuffled(seed: int, first: int, count: int, size: int) -> np.ndarray:
                 break
         out[i] = value
     return out
+
+
+@kernel
+def uniform_rows(seed: int, keys: np.ndarray, columns: int) -> np.ndarray:
+    """A row from -1 to 1 for each 64-bit key."""
+    out = np.empty((len(keys), columns), np.float32)
+    for i in range(len(keys)):
+        key = mix(mix(seed, ROWS), keys[i])
+        for c in range(columns):
+            out[i, c] = 2 * uniform(mix(key, c)) - 1
+    return out

@@ -160,9 +160,10 @@ class SliceStore(Store):
         history = unpack(request.history, np.float32, "history", len(nodes) * 2)
         require((history > 0).all(), "a history is a positive number")
         if request.values:
-            matrices = 1 if request.only_v else 2
-            values = unpack(request.values, np.float32, "values", len(nodes) * matrices * self._columns)
-            self._rows[nodes, -matrices:, : self._columns] = values.reshape(len(nodes), matrices, self._columns)
+            require(not (request.only_u and request.only_v), "a write cannot have both `only_u` and `only_v`")
+            first, end = int(request.only_v), 2 - request.only_u
+            values = unpack(request.values, np.float32, "values", len(nodes) * (end - first) * self._columns)
+            self._rows[nodes, first:end, : self._columns] = values.reshape(len(nodes), end - first, self._columns)
         self._history[nodes] = history.reshape(-1, 2)
         self.mark_changed(nodes)
 

@@ -93,18 +93,20 @@ class RowsRequest(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("route", "nodes", "values", "history", "only_v")
+    __slots__ = ("route", "nodes", "values", "history", "only_v", "only_u")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     ONLY_V_FIELD_NUMBER: _ClassVar[int]
+    ONLY_U_FIELD_NUMBER: _ClassVar[int]
     route: _tier_pb2.Route
     nodes: bytes
     values: bytes
     history: bytes
     only_v: bool
-    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ..., only_v: bool = ...) -> None: ...
+    only_u: bool
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., nodes: _Optional[bytes] = ..., values: _Optional[bytes] = ..., history: _Optional[bytes] = ..., only_v: bool = ..., only_u: bool = ...) -> None: ...
 
 class SliceProgress(_message.Message):
     __slots__ = ("round", "positions", "loss", "peak_sessions", "tokens")

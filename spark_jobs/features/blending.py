@@ -12,7 +12,7 @@ from psembed.learning.features import WIDTH, blend
 from psembed.psserver.arrays import blocks, unit_rows
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.product import neighbour_means
-from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.client.slices import SlicesClient, V
 from psembed.psserver.specs import default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.spark_jobs.engine.caching import kept
@@ -56,7 +56,7 @@ class CodeStore:
             with self.link.connect() as tier:
                 slices, graph = SlicesClient(tier, self.store), GraphClient(tier, str(self.graph))
                 for own in (batch["index"].to_numpy() for batch in batches):
-                    slices.write(own, neighbour_means(graph, slices, own, v=0)[:, None], np.ones((len(own), 2)))
+                    slices.write_matrix(own, V, neighbour_means(graph, slices, own, v=0))
 
         run_on_partitions(indexed.join(features.codes, "key", "left").select("index", "type", "code"), write_codes)
         if self.graph:

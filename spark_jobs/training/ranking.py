@@ -1,8 +1,6 @@
-"""The Spark jobs that train a ranking run's vectors: sweeps for the start, the warm start, and the rounds' lanes."""
+"""The Spark jobs that train a ranking run's vectors: the warm start, and the rounds' lanes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame, SparkSession
@@ -11,34 +9,10 @@ from psembed.learning.lanes import LossCurve
 from psembed.learning.ranking.lane import RankingLane
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.slices import SlicesClient
-from psembed.psserver.client.tier import Tier
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions, run_tasks
 from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.refresh.retention import text_key
 from psembed.spark_jobs.vectors.columns import binary_matrix
-
-BLOCK_VALUES = 1 << 19  # of the rows that a sweep works on at once
-
-
-@dataclass(frozen=True)
-class TaskSweep:
-    """An `IndexSweep` as one Spark job. Blocks are dealt in turn, since the first indexes have the longest lists."""
-
-    link: TierLink
-    nodes: int
-    dim: int
-    workers: Callable[[], int]
-
-    def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
-        link, nodes, size = self.link, self.nodes, BLOCK_VALUES // self.dim
-        tasks = min(self.workers(), -(-nodes // size))
-
-        def task(number: int) -> Any:
-            with link.connect() as tier:
-                firsts = range(number * size, nodes, tasks * size)
-                return sum(work(tier, np.arange(k, min(k + size, nodes), dtype=np.int32)) for k in firsts)
-
-        return sum(run_tasks(SparkSession.active(), tasks, task))
 
 
 def load_rows(previous: DataFrame, nodes: Nodes, link: TierLink, store: str) -> int:

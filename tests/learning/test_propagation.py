@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from psembed.learning.propagation import JITTER, Propagation, whitening
+from psembed.learning.propagation import JITTER, PropagatedStart, Propagation, whitening
 from psembed.psserver.arrays import unit_rows
 from tests.graphs import agreement, both_ways, communities, load_graph, new_slices
 
@@ -18,7 +18,7 @@ def prepared(job, arcs, slices=3):
     means[tuple(arcs.T)] = weights
     sinks = ~means.any(axis=1)
     means[sinks] = means.T[sinks]
-    start = Propagation(load_graph(job, arcs, weights), store.store, DIM - 1, 0.5, 0)
+    start = PropagatedStart(Propagation(load_graph(job, arcs, weights), store.store, DIM - 1, 0.5), 0)
 
     def sweep(work):
         """Every block is worked on twice, as by a task that is retried."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from psembed.errors import InputError
 from psembed.psserver.arrays import pack
 from psembed.psserver.kernels import skipgram
 from psembed.psserver.specs import NEGATIVES
@@ -69,3 +70,14 @@ def test_shipping_written_rows_does_not_scan_the_marks_of_all_nodes(store, monke
     store.changed[70] = True  # which only a scan would find
     write(3, 50)
     assert sorted(store.take_changed()) == [3, 50]
+
+
+@pytest.mark.parametrize(("matrix", "only"), [(0, "only_u"), (1, "only_v")])
+def test_a_write_of_one_matrix_leaves_the_other(store, matrix, only):
+    expected, rows = store.arrays["rows"].copy(), np.arange(32).reshape(2, 16)
+    expected[[7, 3], matrix] = rows
+    fields = {"nodes": pack([7, 3], np.int32), "history": pack([1] * 4, np.float32), "values": pack(rows, np.float32)}
+    store.write(pb.Rows(**fields, **{only: True}))
+    with pytest.raises(InputError, match="cannot have both"):
+        store.write(pb.Rows(**fields, only_u=True, only_v=True))
+    np.testing.assert_array_equal(store.arrays["rows"], expected)

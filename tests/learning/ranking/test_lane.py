@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from psembed.errors import DivergedError
-from psembed.learning.propagation import Propagation
+from psembed.learning.propagation import PropagatedStart, Propagation
 from psembed.learning.ranking.lane import RankingLane
 from psembed.learning.ranking.recipe import RankingRecipe, RankingSchedule
 from psembed.learning.ranking.targets import Targets
@@ -42,7 +42,8 @@ class Trainer:
         targets = targets or Targets(np.array([0, self.nodes]), np.array([self.nodes]))
         schedule = RankingSchedule(RECIPE, rate, 0, lanes * RECIPE.piece_tokens)
         self.first = RankingLane(self.slices.store, schedule, 0, 1, 0, lanes, graph, walker, targets, pieces)
-        self.graph, self.start = GraphClient(job.tier, graph), Propagation(graph, self.slices.store, dim - 1, 1e-3, 0)
+        self.graph = GraphClient(job.tier, graph)
+        self.start = PropagatedStart(Propagation(graph, self.slices.store, dim - 1, 1e-3), 0)
 
     def lane(self, number=0):
         return replace(self.first, number=number).run(self.tier)

@@ -78,6 +78,26 @@ def test_hope(embed):
     np.testing.assert_allclose(values, report(out)["training"]["singular_values"], rtol=1e-3)
 
 
+def test_spectral(embed):
+    """A refresh inherits the seed, and so the starting rows."""
+    out = embed(ends(EDGES), "spectral", "--seed", 5, "--steps", 6, start="aligned")
+    ids, matrix = vectors(out)
+    assert agreement(ids, matrix) > 0.9
+    np.testing.assert_allclose(np.linalg.norm(matrix, axis=1), 3, rtol=1e-5)
+    assert report(out)["nights"][-1].get("cosine", 1) > 0.95
+
+
+@pytest.mark.exhaustive
+def test_spectral_is_the_same_to_the_bit_with_any_number_of_workers(psembed, tmp_path):
+    pq.write_table(pa.table(ends(communities(20_000))), tmp_path / "edges.parquet")
+    found = []
+    for workers in 1, 2:
+        out = tmp_path / str(workers)
+        psembed("run", tmp_path / "edges.parquet", "--out", out, "--algorithm", "spectral", "--workers", workers)
+        found.append(pq.read_table(latest(out) / "embeddings").sort_by("id"))
+    assert found[0].equals(found[1])
+
+
 def test_struc2vec(embed):
     """Forty stars of nine leaves, four of which are joined in a ring. Each node's role is its id modulo 3."""
     ring = [(1, 4), (4, 7), (7, 10), (10, 1)]
@@ -98,7 +118,13 @@ def test_temporal(embed):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("algorithm", "moment"),
-    [("line", "push: done"), ("struc2vec", "degrees: done"), ("temporal", "push: done"), ("hope", "a checkpoint")],
+    [
+        ("line", "push: done"),
+        ("struc2vec", "degrees: done"),
+        ("temporal", "push: done"),
+        ("hope", "a checkpoint"),
+        ("spectral", "a checkpoint"),
+    ],
 )
 def test_a_run_goes_on_after_the_only_copy_is_lost(tmp_path, algorithm, moment):
     pq.write_table(pa.table(ends(EDGES) | {"time": np.arange(len(EDGES)) % 97}), tmp_path / "edges.parquet")
@@ -110,4 +136,5 @@ def test_a_run_goes_on_after_the_only_copy_is_lost(tmp_path, algorithm, moment):
         figures = run.finish()
     assert figures["tier"]["reloads"] >= 1
     assert algorithm != "hope" or figures["training"]["resumed_at_product"] >= 1
+    assert algorithm != "spectral" or figures["training"]["resumed_at_step"] >= 1
     assert algorithm == "struc2vec" or agreement(*vectors(run.out)) > 0.85

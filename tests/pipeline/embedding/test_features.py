@@ -143,7 +143,7 @@ def test_features_sharpen_likeness_and_a_refresh_keeps_their_space(psembed, tmp_
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("algorithm", ["mf", "hope", "line", "struc2vec", "temporal", "hne", "ranking"])
+@pytest.mark.parametrize("algorithm", ["mf", "hope", "line", "struc2vec", "temporal", "hne", "ranking", "spectral"])
 def test_every_algorithm_takes_features_in_a_refresh_and_serves_new_nodes(standing, tmp_path, algorithm):
     log = KNOWN[:3000].assign(rating=lambda rows: 1 + rows["item"] % 5)
     settings = {"src_type": "user", "dst_type": "item", "ps": standing.address, "features": CATALOGUE, "force": True}

@@ -1,0 +1,92 @@
+"""Vectors from a few products with the adjacency and no walks, in the manner of ProNE, FastRP and Cleora."""
+
+import logging
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from psembed.errors import require
+from psembed.learning import spectral
+from psembed.learning.propagation import Propagation
+from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob
+from psembed.pipeline.algorithms.blending import blend_requirements, with_features
+from psembed.pipeline.algorithms.sampled import graph_requirements
+from psembed.pipeline.embedding.sizing import Requirements
+from psembed.pipeline.settings import schema
+from psembed.psserver.specs import default_slices
+from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
+from psembed.runs.report import TrainingFigures
+from psembed.spark_jobs.graph.build import build_graph
+from psembed.spark_jobs.graph.push import push_graph
+from psembed.spark_jobs.sources.edges import EdgeTable
+from psembed.spark_jobs.training.sweeps import TaskSweep
+from psembed.spark_jobs.vectors import export, spectral_tables
+
+log = logging.getLogger(__name__)
+
+
+class Spectral(Algorithm):
+    class Settings(schema.Settings):
+        steps: int = Field(
+            spectral.STEPS, ge=1, le=1000, description="spectral: times that each row is averaged over its neighbours."
+        )
+
+        @model_validator(mode="after")
+        def _check(self) -> Self:
+            require(self.dim > 1, "--algorithm spectral needs a --dim of at least 2, since its vectors are directions")
+            return self
+
+    ignores = frozenset({"learning_rate"})
+    reseeds = False
+    recipe = spectral.SpectralRecipe()
+
+    def __init__(self, table: EdgeTable, settings: Settings) -> None:
+        self._settings, self._graph = settings, build_graph(table, settings.directed, settings.repeats)
+        self.summary, self.fingerprint = self._graph.summary, self._graph.nodes.fingerprint
+
+    def requirements(self, servers: int, workers: int) -> Requirements:
+        settings, graph, nodes = self._settings, self._graph, self._graph.nodes.count
+        slices, matrix = settings.slices or default_slices(settings.dim, servers), nodes * settings.dim * 4
+        shape = SlicesSpec(nodes=nodes, dim=settings.dim, ship_seconds=settings.sync_seconds)
+        step = graph.entries * 8 * (1 + slices) + 2 * matrix
+        own = Requirements(
+            {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
+            {"train": (settings.steps + 1) * step + 3 * matrix, "export": step + matrix},
+        )
+        pushed = graph_requirements(graph, servers, settings.replicas)
+        return pushed | own | blend_requirements(settings, nodes, servers)
+
+    def train(self, job: TrainingJob) -> Model:
+        context, link, settings, nodes = job.context, job.context.link, self._settings, self._graph.nodes
+        graph, store = job.create_store("graph"), job.create_store("vectors")
+
+        def after(steps: int) -> None:
+            if job.checkpoints.due():
+                job.checkpoints.save(export.pull_rows(link, store, nodes.count), {"steps": steps})
+
+        with context.stage("push"):
+            push_graph(self._graph, link, graph)
+        with context.stage("train"):
+            done, sweep = self._start(job, store), TaskSweep(link, nodes.count, settings.dim, context.workers)
+            rows = Propagation(graph, store, settings.dim)
+            spectral.Spectral(rows, settings.steps, self.recipe).run(sweep, done, after)
+        vectors = spectral_tables.embeddings(nodes, link, store, graph, self.recipe.length)
+        slices = job.requirements.stores["vectors"].partitions
+        return Model(
+            with_features(job, nodes, vectors, graph, self.recipe.length),
+            nodes.table.select(*nodes.key_columns, "fingerprint"),
+            "cosine",
+            TrainingFigures(**{"steps": settings.steps, "resumed_at_step": done, "slices": slices}),
+        )
+
+    def release(self) -> None:
+        self._graph.release()
+
+    def _start(self, job: TrainingJob, store: str) -> int:
+        """Load the rows, from a checkpoint if there is one. Returns the steps done."""
+        if saved := job.checkpoints.load():
+            log.info("resuming from the checkpoint after step %d", saved.cursor["steps"])
+            export.push_rows(saved.rows, job.context.link, store)
+            return saved.cursor["steps"]
+        spectral_tables.load_start(self._graph.nodes, job.context.link, store, self._settings.seed)
+        return 0
