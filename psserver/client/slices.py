@@ -47,7 +47,7 @@ class SlicesClient:
 
     def write(self, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray, **only: bool) -> None:
         """Overwrite the nodes' histories, and their values too unless those are None."""
-        for block in blocks(len(nodes), 12 if values is None else self._row_bytes):
+        for block in blocks(len(nodes), 12 if values is None else self._row_bytes * values.shape[1] // 2):
             shared: dict[str, Any] = {
                 "nodes": pack(nodes[block], np.int32),
                 "history": pack(history[block], np.float32),

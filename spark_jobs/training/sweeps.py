@@ -10,7 +10,9 @@ from pyspark.sql import SparkSession
 from psembed.psserver.client.tier import Tier
 from psembed.spark_jobs.engine.tasks import TierLink, run_tasks
 
-BLOCK_VALUES = 1 << 19  # of the rows that a sweep works on at once
+# The values in a block's rows. Each block asks every partition of the graph, and small calls cost more than their work.
+LEAST_VALUES, MOST_VALUES = 1 << 19, 1 << 22
+BLOCKS = 4  # of a graph between those bounds. It does not follow the workers, since the result must not.
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class TaskSweep:
     workers: Callable[[], int]
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
-        link, nodes, size = self.link, self.nodes, BLOCK_VALUES // self.dim
+        link, nodes = self.link, self.nodes
+        size = min(max(-(-nodes // BLOCKS), LEAST_VALUES // self.dim), MOST_VALUES // self.dim)
         tasks = min(self.workers(), -(-nodes // size))
 
         def task(number: int) -> Any:
