@@ -134,7 +134,7 @@ def test_features_sharpen_likeness_and_a_refresh_keeps_their_space(psembed, tmp_
     psembed("refresh", write_edges(tmp_path / "edges.csv", edges[:-30]), *flags, "--features", features)
     first = dict(zip(*vectors(out), strict=True))
     assert len(first) == 720
-    assert agreement(*vectors(out)) > 0.9  # the edges alone give under 0.7
+    assert agreement(*vectors(out)) > 0.9
     psembed("refresh", write_edges(tmp_path / "edges.csv", edges), *flags, "--features", features)
     ids, second = vectors(out)
     assert (len(ids), report(out)["refresh"]["start"]) == (720, "warm")
