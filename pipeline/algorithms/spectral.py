@@ -10,10 +10,11 @@ from psembed.learning import spectral
 from psembed.learning.propagation import Propagation
 from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob
 from psembed.pipeline.algorithms.blending import blend_requirements, with_features
+from psembed.pipeline.algorithms.hope import MESSAGE_COPIES
 from psembed.pipeline.algorithms.sampled import graph_requirements
 from psembed.pipeline.embedding.sizing import Requirements
 from psembed.pipeline.settings import schema
-from psembed.psserver.specs import default_slices
+from psembed.psserver.specs import BLOCK_BYTES, default_slices
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 from psembed.runs.report import TrainingFigures
 from psembed.spark_jobs.graph.build import build_graph
@@ -36,12 +37,13 @@ class Spectral(Algorithm):
             require(self.dim > 1, "--algorithm spectral needs a --dim of at least 2, since its vectors are directions")
             return self
 
-    ignores = frozenset({"learning_rate"})
+    # Along edges that lead one way, all rows would end as those of the few nodes that the paths end at.
+    ignores = frozenset({"learning_rate", "directed"})
     reseeds = False
     recipe = spectral.SpectralRecipe()
 
     def __init__(self, table: EdgeTable, settings: Settings) -> None:
-        self._settings, self._graph = settings, build_graph(table, settings.directed, settings.repeats)
+        self._settings, self._graph = settings, build_graph(table, False, settings.repeats)
         self.summary, self.fingerprint = self._graph.summary, self._graph.nodes.fingerprint
 
     def requirements(self, servers: int, workers: int) -> Requirements:
@@ -52,6 +54,7 @@ class Spectral(Algorithm):
         own = Requirements(
             {"vectors": StoreSpec(partitions=slices, replicas=settings.replicas, slices=shape)},
             {"train": (settings.steps + 1) * step + 3 * matrix, "export": step + matrix},
+            workers * BLOCK_BYTES * MESSAGE_COPIES * -(-slices // servers),
         )
         pushed = graph_requirements(graph, servers, settings.replicas)
         return pushed | own | blend_requirements(settings, nodes, servers)

@@ -1,5 +1,6 @@
 """Work on every node of a graph that is on the tier, a block of indexes at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,21 @@ from pyspark.sql import SparkSession
 from psembed.psserver.client.tier import Tier
 from psembed.spark_jobs.engine.tasks import TierLink, run_tasks
 
-# The values in a block's rows. Each block asks every partition of the graph, and small calls cost more than their work.
-LEAST_VALUES, MOST_VALUES = 1 << 19, 1 << 22
-BLOCKS = 4  # of a graph between those bounds. It does not follow the workers, since the result must not.
+BLOCK_VALUES = 1 << 20  # of the rows that a sweep works on at once
+# A graph's partitions take nodes in turn too, so a stride that shares a factor with their number asks fewer of them.
+STRIDE_FACTOR = 8
+
+
+def stride_for(nodes: int, dim: int) -> int:
+    """The number of blocks. It does not follow the workers, since the result must not."""
+    count = math.ceil(nodes * dim / BLOCK_VALUES)
+    factor = STRIDE_FACTOR if count > STRIDE_FACTOR // 2 else 1
+    return math.ceil(count / factor) * factor
 
 
 @dataclass(frozen=True)
 class TaskSweep:
-    """An `IndexSweep` as one Spark job. Blocks are dealt in turn, since the first indexes have the longest lists."""
+    """An `IndexSweep` as one Spark job. Blocks take nodes in turn, since the first indexes have the longest lists."""
 
     link: TierLink
     nodes: int
@@ -25,13 +33,12 @@ class TaskSweep:
     workers: Callable[[], int]
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
-        link, nodes = self.link, self.nodes
-        size = min(max(-(-nodes // BLOCKS), LEAST_VALUES // self.dim), MOST_VALUES // self.dim)
-        tasks = min(self.workers(), -(-nodes // size))
+        link, nodes, stride = self.link, self.nodes, stride_for(self.nodes, self.dim)
+        tasks = min(self.workers(), stride)
 
         def task(number: int) -> Any:
             with link.connect() as tier:
-                firsts = range(number * size, nodes, tasks * size)
-                return sum(work(tier, np.arange(k, min(k + size, nodes), dtype=np.int32)) for k in firsts)
+                firsts = range(number, stride, tasks)
+                return sum(work(tier, np.arange(first, nodes, stride, dtype=np.int32)) for first in firsts)
 
         return sum(run_tasks(SparkSession.active(), tasks, task))

@@ -58,6 +58,8 @@ def test_a_wrong_file_is_refused_by_name(tmp_path, text, message):
         ("--algorithm hope --proximity common-neighbours --katz-beta 0.1", "is for --proximity katz"),
         ("--algorithm temporal --half-life 3d --recency 1", "give one"),
         ("--algorithm struc2vec --half-life 3d", "struc2vec ignores weights"),
+        ("--algorithm spectral --directed", "spectral would ignore it"),
+        ("--algorithm spectral --dim 1", "needs a --dim of at least 2"),
         ("--replicas 3", "needs at least as many --servers"),
         ("--dim 2 --slices 3", "more than --dim"),
         ("--config absent.yaml", "absent.yaml: No such file"),
