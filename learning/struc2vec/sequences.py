@@ -45,6 +45,5 @@ class DegreeSequences:
             counts = before.multiply(*block.rows(), u=layer % 2, v=1 - layer % 2)
         else:  # a degree is shared between the two nearest bins, which keeps its logarithm exact
             counts = np.maximum(0, 1 - np.abs(np.log(block.counts)[:, None] / self._bin_width - np.arange(RECIPE.bins)))
-        values = np.stack([counts] * (2 - layer % 2), axis=1)
-        SlicesClient(tier, self.stores[layer // 2]).write(block.nodes, values, np.ones((len(counts), 2)))
+        SlicesClient(tier, self.stores[layer // 2]).write_matrix(block.nodes, layer % 2, counts)
         return 0

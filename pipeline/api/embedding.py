@@ -22,7 +22,7 @@ from psembed.spark_jobs.engine.parquet import read_parquet
 from psembed.spark_jobs.engine.tasks import runs_locally
 
 
-def embed(edges: "tables.Graph | None" = None, out: tables.Path | None = None, **settings: Any) -> Any:
+def embed(edges: "tables.Graph | None", out: tables.Path | None = None, **settings: Any) -> Any:
     """Embed the graph in `edges`, and return a table of `id`, `vector`, and `type` if it is typed.
 
     `edges` are paths, a Spark, pandas, Polars or Arrow table, a networkx graph or a SciPy sparse matrix. A table is
