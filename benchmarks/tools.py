@@ -35,7 +35,7 @@ REQUIREMENTS = {
     "fastnode2vec": ["fastnode2vec==0.0.7", "gensim==4.4.0"],
     "grape": ["ensmallen==0.8.100"],
     "prone": ["nodevectors==0.1.23"],
-    "cleora": ["pycleora==3.2.1"],
+    "cleora": ["pycleora==3.2.1", "numpy", "scipy"],
 }
 
 
