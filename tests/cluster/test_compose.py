@@ -66,7 +66,29 @@ def cluster():
     made.compose("--profile", "nightly", "down", "--volumes", "--remove-orphans", "--timeout", "0")
 
 
+def check_token_unseen(cluster, *texts):
+    interface = cluster.inside("master", "curl", "--silent", "http://master:8080/json/")
+    token = cluster.inside("master", "cat", "/secrets/token").strip()
+    assert token not in "".join([*texts, cluster.compose("logs"), interface])
+
+
 @pytest.mark.slow
+def test_the_containers_come_up_unprivileged_and_plan_a_job_on_the_standing_tier(cluster, tmp_path):
+    """It does not train, since each container would first compile its kernels, for minutes on two cores."""
+    cluster.compose("up", "--detach")
+    edges = write_edges(tmp_path / "edges.csv", np.array([[1, 2], [2, 3]]))
+    call("docker", "cp", edges, f"{cluster.container('master')}:/data/")
+    said = cluster.compose("run", "--rm", "-T", "submit", "plan", "/data/edges.csv", *STANDING)
+    assert "nodes: 3" in said
+    assert "each of 3 servers" in said
+    for container in json.loads(call("docker", "inspect", *cluster.compose("ps", "-q").split())):
+        assert container["Config"]["User"] == "10001"
+        published = [entry for entries in container["NetworkSettings"]["Ports"].values() for entry in entries or []]
+        assert all(entry["HostIp"] == "127.0.0.1" for entry in published)
+    check_token_unseen(cluster, said)
+
+
+@pytest.mark.exhaustive
 def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(cluster, tmp_path):
     said = call(ROOT / "deploy/cluster-demo.sh", tmp_path, env=cluster.environment)
     ours, popular = map(int, re.search(r"(\d+)% of all picks .* (\d+)% would", said).groups())
@@ -75,13 +97,7 @@ def test_the_demo_runs_across_containers_and_leaves_its_result_on_the_host(clust
     figures = report(tmp_path)
     assert pq.read_table(latest(tmp_path) / "embeddings").num_rows == figures["nodes"] == 1248
     assert figures["tier"]["servers"] == 3
-    for container in json.loads(call("docker", "inspect", *cluster.compose("ps", "-q").split())):
-        assert container["Config"]["User"] == "10001"
-        published = [entry for entries in container["NetworkSettings"]["Ports"].values() for entry in entries or []]
-        assert all(entry["HostIp"] == "127.0.0.1" for entry in published)
-    token, stored = cluster.inside("master", "cat", "/secrets/token").strip(), tmp_path.rglob("*.json")
-    interface = cluster.inside("master", "curl", "--silent", "http://master:8080/json/")
-    assert token not in "".join([said, cluster.compose("logs"), interface, *(path.read_text() for path in stored)])
+    check_token_unseen(cluster, said, *(path.read_text() for path in tmp_path.rglob("*.json")))
 
 
 @pytest.mark.exhaustive

@@ -62,4 +62,4 @@ def test_cora_scores_as_it_does_alone_beside_a_thousand_separate_pairs(psembed, 
     assert all(closest[f"a{k}"] == f"b{k}" for k in range(1000))
     found = micro_f1(data, "cora", tmp_path / "out")
     print("micro-F1", found)
-    assert found >= 0.82
+    assert found >= 0.81  # as for Cora alone

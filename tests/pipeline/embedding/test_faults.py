@@ -154,7 +154,7 @@ def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path)
     assert not re.search(r"WARN|INFO|log4j|Exception|Traceback|\x1b", job.said)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_copy_resumes_from_its_checkpoint_after_a_stalled_server_and_a_killed_driver(edges, tmp_path):
     out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 2, "--walk-length", 60)
     with Running(edges, out, *flags) as job:
