@@ -20,10 +20,10 @@ def load_start(nodes: Nodes, link: TierLink, store: str, seed: int) -> None:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             for batch in batches:
-                rows = uniform_rows(seed, batch[1].to_numpy(), slices.dim)
-                slices.write(batch[0].to_numpy(), np.stack([rows, rows], axis=1), np.ones((len(rows), 2)))
+                rows = uniform_rows(seed, batch["hash"].to_numpy(), slices.dim)
+                slices.write(batch["index"].to_numpy(), np.stack([rows, rows], axis=1), np.ones((len(rows), 2)))
 
-    run_on_partitions(nodes.table.select("index", key_hash(F.col("key"), nodes.typed)), load)
+    run_on_partitions(nodes.table.select("index", key_hash(F.col("key"), nodes.typed).alias("hash")), load)
 
 
 def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str, length: float) -> DataFrame:

@@ -87,6 +87,15 @@ def test_spectral(embed):
     assert report(out)["nights"][-1].get("cosine", 1) > 0.95
 
 
+@pytest.mark.slow
+def test_spectral_embeds_a_typed_graph(psembed, tmp_path):
+    pq.write_table(pa.table(ends(EDGES)), tmp_path / "edges.parquet")
+    flags = "--algorithm", "spectral", "--steps", 6, "--dim", 16, "--src-type", "user", "--dst-type", "item"
+    psembed("run", tmp_path / "edges.parquet", "--out", tmp_path / "out", *flags)
+    assert report(tmp_path / "out")["node_types"].keys() == {"user", "item"}
+    assert agreement(*vectors(tmp_path / "out")) > 0.9
+
+
 @pytest.mark.exhaustive
 def test_spectral_is_the_same_to_the_bit_with_any_number_of_workers(psembed, tmp_path):
     pq.write_table(pa.table(ends(communities(20_000))), tmp_path / "edges.parquet")
