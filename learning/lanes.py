@@ -1,7 +1,9 @@
 """A lane is one worker's share of a round of training: batches out, partial products in, updates out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -25,6 +27,15 @@ class Pieces(NamedTuple):
 # Gives a lane's pieces, in runs that are always the same, from the run that holds a position on.
 Feed = Callable[[int], Iterator[Pieces]]
 LossCurve = np.ndarray  # as `skipgram.loss.empty_curve` makes it
+
+
+def one_ahead(runs: Iterator[Pieces]) -> Generator[Pieces, None, None]:
+    """Make the next run on another thread while the caller trains on this one, so that its session never idles."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(lambda: next(runs, None))
+        while (run := coming.result()) is not None:
+            coming = thread.submit(lambda: next(runs, None))
+            yield run
 
 
 class Pace(Protocol):
@@ -67,11 +78,12 @@ class BaseLane(ABC, Generic[P]):
             before, update = reached, None
             try:
                 position = session.connect(routes)
-                for batch in self._batches(feed(position), position):
-                    replies = session.exchange(update, self._message(batch))
-                    progress = (self.round + batch.position / end) / self.rounds
-                    update = self._update(batch, replies, progress, watch)
-                    reached = max(reached, batch.position + len(batch.lengths))
+                with closing(one_ahead(feed(position))) as runs:
+                    for batch in self._batches(runs, position):
+                        replies = session.exchange(update, self._message(batch))
+                        progress = (self.round + batch.position / end) / self.rounds
+                        update = self._update(batch, replies, progress, watch)
+                        reached = max(reached, batch.position + len(batch.lengths))
                 session.exchange(update, None)
                 session.flush(routes)
             except TryAgainError:

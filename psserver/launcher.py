@@ -15,19 +15,26 @@ from typing import Any, Self
 from psembed.errors import TierError
 from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
-from psembed.psserver.machine import MACHINE, free_memory
+from psembed.psserver.machine import MACHINE, free_memory, usable_cores
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import DEAD_AFTER_SECONDS, SERVER_THREADS
+from psembed.psserver.stores.memory import CAN_SHARE
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 120.0
 MAX_RESTARTS = 8
+CORES_PER_PROCESS = 4  # see "A slice's processes" in docs/performance.md
 
 
 def local_capacity(servers: int, reserved: int = 0) -> int:
     """The memory for each server of a tier that this machine starts now, beside a JVM whose heap is `reserved`."""
     return free_memory(reserved) // max(1, servers)
+
+
+def default_processes(servers: int = 1) -> int:
+    """For each of so many servers on this machine."""
+    return max(1, usable_cores() // (CORES_PER_PROCESS * servers)) if CAN_SHARE else 1
 
 
 def spawn(
@@ -74,7 +81,9 @@ class LocalTier:
         dead_after: float = DEAD_AFTER_SECONDS,
         threads: int = SERVER_THREADS,
         reserved: int = 0,
+        processes: int | None = None,
     ) -> None:
+        self._processes = processes or default_processes(max(1, servers))
         self._folder = tempfile.TemporaryDirectory(prefix="psembed-tier-", ignore_cleanup_errors=True)
         self.access, self._endpoint = access, endpoint or Endpoint()
         self._dead_after, self._threads, self._capacity = dead_after, threads, local_capacity(servers, reserved)
@@ -105,7 +114,8 @@ class LocalTier:
         self.address = address
 
     def add_server(self) -> subprocess.Popen:
-        server = self._spawn("server", coordinator=self.address, port=0, capacity=self._capacity, threads=self._threads)
+        limits = {"capacity": self._capacity, "threads": self._threads, "processes": self._processes}
+        server = self._spawn("server", coordinator=self.address, port=0, **limits)
         self.servers.append(server)
         return server
 

@@ -1,6 +1,8 @@
-"""This machine's memory, and the installed release."""
+"""This machine's memory and cores, and the installed release."""
 
 import ctypes
+import math
+import os
 import platform
 import resource
 import sys
@@ -11,6 +13,7 @@ import psutil
 
 MACHINE = platform.node()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,6 +26,13 @@ def total_memory() -> int:
 def free_memory(reserved: int = 0) -> int:
     """The bytes that are free, as far as they leave `reserved` of the total to another process."""
     return max(0, min(psutil.virtual_memory().available, total_memory() - reserved))
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, or the container's quota if that is lower."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.exists() else ("max", "")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
 
 
 def peak_memory() -> int:

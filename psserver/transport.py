@@ -60,12 +60,12 @@ def call_kind(method: MethodDescriptor) -> str:
 
 
 class Method(NamedTuple):
-    """A gRPC callable that presents the token."""
+    """A gRPC callable that presents the token. A request that goes to several peers may be given serialised."""
 
     stub: Any
     metadata: tuple[tuple[str, str], ...]
 
-    def __call__(self, request: Message | Iterator[Message], timeout: float | None = None) -> Any:
+    def __call__(self, request: Message | Iterator[Message | bytes], timeout: float | None = None) -> Any:
         return self.stub(request, timeout=timeout, metadata=self.metadata)
 
     def future(self, request: Message | Iterator[Message], timeout: float) -> grpc.Future:
@@ -106,7 +106,7 @@ class Peers:
 
         stub = getattr(channel, call_kind(method))(
             f"/{method.containing_service.full_name}/{name}",
-            request_serializer=lambda message: counted(message.SerializeToString()),
+            request_serializer=lambda sent: counted(sent if isinstance(sent, bytes) else sent.SerializeToString()),
             response_deserializer=lambda data: reply.FromString(counted(data)),
         )
         return Method(stub, self.access.metadata)

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from pyspark.sql import DataFrame
-
 from psembed.learning.features.predictor import Layer
 from psembed.pipeline.embedding.context import Context
 from psembed.pipeline.embedding.sizing import Requirements, server_bytes
@@ -13,6 +11,7 @@ from psembed.pipeline.settings import schema
 from psembed.psserver.client.job import Job
 from psembed.runs.manifest import Inference, Metric
 from psembed.runs.report import InputSummary, Start, TrainingFigures
+from psembed.spark_jobs.engine.task_tables import AnyTable
 from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.refresh.warm import WarmStart
 from psembed.spark_jobs.sources.edges import EdgeTable
@@ -50,8 +49,8 @@ class TrainingJob:
 class Model:
     """A trained model. Its tables may read from the tier, so they are written before the job ends."""
 
-    embeddings: DataFrame
-    state: DataFrame
+    embeddings: AnyTable
+    state: AnyTable
     metric: Metric
     training: TrainingFigures
     vectors: dict[str, str] = field(default_factory=lambda: {"vector": "node"})  # the role of each vector column
@@ -59,6 +58,7 @@ class Model:
     cuts: tuple[int, ...] = ()  # the dimensions at which a vector's next part begins; each part is rotated on its own
     mixed: bool = False  # the embeddings are not in the state's space, so even a warm refresh rotates them
     hidden: dict[str | None, list[Layer]] = field(default_factory=dict)  # by type: its own layers over a node's code
+    chosen: dict[str, Any] = field(default_factory=dict)  # the settings that the user left to the run
 
 
 class Algorithm(ABC):

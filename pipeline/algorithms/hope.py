@@ -92,9 +92,7 @@ class Hope(Algorithm):
             "slices": job.requirements.stores["basis0"].partitions,
         }
         # Singular vectors come in any sign and order, so even from a warm start they are to be rotated.
-        vectors, state = (
-            table(nodes, link, stores[0], factors) for table in (hope_tables.embeddings, hope_tables.state)
-        )
+        vectors, state = hope_tables.tables(nodes, link, stores[0], factors)
         return Model(vectors, state, "dot", TrainingFigures(**figures), hope_tables.ROLES)
 
     def release(self) -> None:

@@ -4,6 +4,7 @@ from typing import Generic, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
+from psembed.learning.walks.budget import MOST
 from psembed.learning.walks.walker import Walker
 from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob
 from psembed.pipeline.embedding.context import Context
@@ -17,7 +18,9 @@ from psembed.spark_jobs.training.corpus import Corpus, GraphWalks
 
 
 class WalkSettings(BaseModel):
-    walks_per_node: int = Field(10, ge=1, le=100_000, description="Walks that start from each node.")
+    walks_per_node: int = Field(
+        MOST, ge=1, le=100_000, description="Walks that start from each node. If not given, node2vec may make fewer."
+    )
     walk_length: int = Field(80, ge=2, le=10_000, description="Nodes in a walk, the start included.")
 
 

@@ -93,10 +93,10 @@ class SkipGram:
         # Smoothed vectors all have one length, so only U + V can show it creeping from refresh to refresh.
         sample = slices.read(np.linspace(0, nodes.count - 1, min(nodes.count, SAMPLED_ROWS)).astype(np.int32))[0]
         figures |= {"slices": job.requirements.stores["vectors"].partitions, "length": typical_length(sample.sum(1))}
-        vectors = export.embeddings(nodes, link, store, graph, settings.smooth, recipe)
+        vectors, state = export.skipgram_tables(nodes, link, store, graph, settings.smooth, recipe)
         return Model(
             with_features(job, nodes, vectors, graph if settings.smooth else None, recipe.smoothed_length),
-            export.state(nodes, link, store, graph),
+            state,
             "cosine",
             TrainingFigures(**figures, **({"changed": changes.nodes} if changes else {})),
             start="warm" if changes else "cold",

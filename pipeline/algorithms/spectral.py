@@ -73,11 +73,11 @@ class Spectral(Algorithm):
             done, sweep = self._start(job, store), TaskSweep(link, nodes.count, settings.dim, context.workers)
             rows = Propagation(graph, store, settings.dim)
             spectral.Spectral(rows, settings.steps, self.recipe).run(sweep, done, after)
-        vectors = spectral_tables.embeddings(nodes, link, store, graph, self.recipe.length)
+        vectors, state = spectral_tables.tables(nodes, link, store, graph, self.recipe.length)
         slices = job.requirements.stores["vectors"].partitions
         return Model(
             with_features(job, nodes, vectors, graph, self.recipe.length),
-            nodes.table.select(*nodes.key_columns, "fingerprint"),
+            state,
             "cosine",
             TrainingFigures(**{"steps": settings.steps, "resumed_at_step": done, "slices": slices}),
         )

@@ -17,7 +17,7 @@ from rich.console import Console
 from psembed.errors import InputError, require
 from psembed.pipeline.api.tables import Graph, Ids, Path, from_arrow, library_of, to_arrow
 from psembed.pipeline.cli.printing import Destination, Sink
-from psembed.pipeline.cli.spark import usable_cores
+from psembed.psserver.machine import usable_cores
 from psembed.spark_jobs.engine.session import APP_NAME, start_spark
 from psembed.spark_jobs.engine.tasks import partitions_for, task_errors
 from psembed.spark_jobs.sources.inputs import IN_MEMORY

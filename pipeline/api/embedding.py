@@ -19,6 +19,7 @@ from psembed.pipeline.settings.schema import RefreshSettings, Settings
 from psembed.runs.layout import Run, new_run_id
 from psembed.runs.storage.places import LocalPlace
 from psembed.spark_jobs.engine.parquet import read_parquet
+from psembed.spark_jobs.engine.task_tables import as_frame
 from psembed.spark_jobs.engine.tasks import runs_locally
 
 
@@ -70,7 +71,7 @@ def _embed_unpublished(call: Call, request: Request, settings: Settings) -> None
             with attempt as job:
                 model = algorithm.train(job)
                 with context.stage("export"):
-                    vectors = model.embeddings.localCheckpoint()
+                    vectors = as_frame(model.embeddings).localCheckpoint()
         if features:
             vectors = vectors.union(edgeless_vectors(features, vectors, model)[0])
         call.take(vectors, stored=not features)

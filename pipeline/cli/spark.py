@@ -1,9 +1,10 @@
 """Spark for the commands that need it. It is imported on first use, so that the others start quickly."""
 
-import os
 from typing import TYPE_CHECKING
 
 import click
+
+from psembed.psserver.machine import usable_cores
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -13,7 +14,3 @@ def spark_for(workers: int | None = None) -> "SparkSession":
     from psembed.spark_jobs.engine.session import start_spark
 
     return start_spark(workers or usable_cores(), verbose=click.get_current_context().obj)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -80,15 +80,25 @@ def coordinator(state: Path, dead_after: float, settings: Settings, **endpoint: 
 @click.option(
     "--threads", type=click.IntRange(8), default=SERVER_THREADS, show_default=True, help="Calls served at once."
 )
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    help="Processes that train its slices, on ports from --port on (default: one for 4 cores, or 1 with --port).",
+)
 @_endpoint(port=0)
 @with_settings(schema.AccessSettings)
-def server(ps: str, memory_gib: float | None, threads: int, settings: Settings, **endpoint: Any) -> None:
+def server(
+    ps: str, memory_gib: float | None, threads: int, processes: int | None, settings: Settings, **endpoint: Any
+) -> None:
     """Run a server of a standing tier. On SIGTERM it hands its partitions over, then exits."""
+    from psembed.psserver.launcher import default_processes
     from psembed.psserver.server.process import run_server
     from psembed.psserver.serving import Endpoint
 
     capacity = int(memory_gib * 2**30) if memory_gib else None
-    run_server(Endpoint(**endpoint), settings.access(), ps, capacity, threads, _until_signalled(), _announce)
+    processes = processes or (1 if endpoint["port"] else default_processes())  # a firewall may pass that port alone
+    own, stop = Endpoint(**endpoint), _until_signalled()
+    run_server(own, settings.access(), ps, capacity, threads, stop, _announce, processes=processes)
 
 
 @command

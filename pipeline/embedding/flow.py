@@ -33,7 +33,8 @@ from psembed.runs.report import HistoryPoint, Report
 from psembed.runs.storage.leases import Lease
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.hadoop import locate
-from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.parquet import read_parquet, write_tables
+from psembed.spark_jobs.engine.task_tables import as_frame
 from psembed.spark_jobs.refresh.inspection import NO_NODES, inspect, sample_share
 from psembed.spark_jobs.refresh.retention import retain_departed, with_absence
 from psembed.spark_jobs.refresh.warm import WarmStart
@@ -57,7 +58,7 @@ def make_run(
             with open_context(spark, seeded, terminal) as context, ExitStack() as cached:
                 report, manifest = _build(context, request, run, previous, began, cached)
             manifest.files = integrity.seal(run.folder)
-            report.seconds, manifest.config = round(time.time() - began, 3), stored_config(settings)
+            report.seconds, manifest.config = round(time.time() - began, 3), stored_config(settings) | manifest.config
             _publish(run, report, manifest, previous, request.refresh and settings.force, claim)
     if request.refresh and settings.keep:
         try:
@@ -109,8 +110,10 @@ def _build(
                     if before and (model.start != "warm" or model.mixed):
                         model = align(model, before, settings.dim)
                     locks.clear(run)
-                    write_parquet(model.embeddings, run.folder / "embeddings", dim=settings.dim)
-                    write_parquet(with_absence(model.state), run.folder / "state", dim=settings.dim)
+                    state = model.state if "absent" in model.state.columns else with_absence(as_frame(model.state))
+                    write_tables(
+                        {run.folder / "embeddings": model.embeddings, run.folder / "state": state}, settings.dim
+                    )
 
     when = previous_run.data_time(settings, newest_edge, began)
     report = Report(**algorithm.summary.as_dict(), stages={}, training=model.training, tier=job.tier_figures())
@@ -155,7 +158,7 @@ def _build(
         vectors=model.vectors,
         command=request.command,
         inputs=list(request.inputs),
-        config={},
+        config=model.chosen,
         recipe=asdict(algorithm.recipe),
         inference=algorithm.inference,
     )

@@ -1,7 +1,7 @@
 """The settings that all algorithms share. Each algorithm's module has its own."""
 
 from datetime import date
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -89,6 +89,9 @@ class JobSettings(AccessSettings):
 class Settings(RefreshSettings, JobSettings, TrainSettings, FeatureSettings, GraphSettings, SourceSettings):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    # Unless the user gives one of these, its default is only a bound, and the run chooses the value.
+    chosen_from_data: ClassVar[frozenset[str]] = frozenset()
+
     algorithm: str = Field(
         "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
     )
@@ -104,7 +107,8 @@ class Settings(RefreshSettings, JobSettings, TrainSettings, FeatureSettings, Gra
     def of_result(self) -> dict[str, Any]:
         """The settings that decide what is computed, as opposed to where and how fast."""
         how = {*JobSettings.model_fields, "slices", "run_id", "checkpoint_seconds", "sync_seconds"} - {"seed"}
-        return self.model_dump(mode="json", exclude=how | set(RefreshSettings.model_fields))
+        left_open = self.chosen_from_data - self.model_fields_set
+        return self.model_dump(mode="json", exclude=how | set(RefreshSettings.model_fields) | left_open)
 
 
 def flag(name: str) -> str:

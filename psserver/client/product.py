@@ -1,5 +1,7 @@
 """The product of a graph on the tier with the rows of a store of slices. Lists cross the network; rows do not."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from psembed.psserver.client.graph import GraphClient
@@ -10,7 +12,15 @@ def neighbour_means(
     graph: GraphClient, slices: SlicesClient, nodes: np.ndarray, u: float = 1.0, v: float = 1.0
 ) -> np.ndarray:
     """For each node, the mean of u * U + v * V over its list, by the edges' weights."""
-    means = np.zeros((len(nodes), slices.dim), np.float32)
+    return neighbour_means_of_each(graph, slices, nodes, [(u, v)])[0]
+
+
+def neighbour_means_of_each(
+    graph: GraphClient, slices: SlicesClient, nodes: np.ndarray, factors: Sequence[tuple[float, float]]
+) -> list[np.ndarray]:
+    """The same for several pairs of u and v, with one reading of the lists."""
+    means = [np.zeros((len(nodes), slices.dim), np.float32) for _ in factors]
     for lists in graph.lists(nodes):
-        means[lists.positions] += slices.multiply(lists.counts, lists.neighbours, lists.shares, u, v)
+        for mean, (u, v) in zip(means, factors, strict=True):
+            mean[lists.positions] += slices.multiply(lists.counts, lists.neighbours, lists.shares, u, v)
     return means

@@ -20,14 +20,18 @@ def tasks_by_server(tier_map: TierMap, slices: str | None = None) -> list[int]:
     """
     placements = tier_map.stores[slices].partitions if slices else []
     held = Counter(copy.server for placement in placements for copy in (*placement.copies, *placement.joining))
-    return [max(1, server.long_calls // max(2, held[server.name])) for server in tier_map.servers]
+    return [
+        max(1, server.long_calls // max(2, held[server.name])) * (1 + len(server.trainers) if slices else 1)
+        for server in tier_map.servers
+    ]
 
 
 class _Stream:
-    def __init__(self, tier: Tier, server: str) -> None:
-        self.server = server
-        self.outbox: queue.SimpleQueue[pb.TrainRequest | None] = queue.SimpleQueue()
-        self.replies = tier.peers.method(server, "Slices/Train", pb.TrainReply)(iter(self.outbox.get, None))
+    def __init__(self, tier: Tier, server: str, lane: int) -> None:
+        self.server, processes = server, tier.processes_of(server)
+        self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        train = tier.peers.method(processes[lane % len(processes)], "Slices/Train", pb.TrainReply)
+        self.replies = train(iter(self.outbox.get, None))
 
 
 class Session:
@@ -47,12 +51,12 @@ class Session:
         requests = [pb.TrainRequest(open=self._opening) for _ in routes.store.partitions]
         for index, request in enumerate(requests):
             request.open.route.CopyFrom(routes.route(index))
-            self._streams.append(_Stream(self._tier, routes.primary(index)))
-        return min(reply.position for reply in self._round_trip(requests))
+            self._streams.append(_Stream(self._tier, routes.primary(index), self._opening.lane))
+        return min(reply.position for reply in self._round_trip([one.SerializeToString() for one in requests]))
 
     def exchange(self, update: pb.Update | None, batch: pb.Batch | None) -> list[pb.TrainReply]:
         """Send the last batch's logits and the next batch, and return each slice's products for the latter."""
-        return self._round_trip([pb.TrainRequest(update=update, batch=batch)] * len(self._streams))
+        return self._round_trip([pb.TrainRequest(update=update, batch=batch).SerializeToString()] * len(self._streams))
 
     def flush(self, routes: Routes) -> None:
         """Return once every replica holds what was trained since `connect(routes)`.
@@ -73,7 +77,7 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _round_trip(self, requests: list[pb.TrainRequest]) -> list[pb.TrainReply]:
+    def _round_trip(self, requests: list[bytes]) -> list[pb.TrainReply]:
         for stream, request in zip(self._streams, requests, strict=True):
             stream.outbox.put(request)
         replies = []

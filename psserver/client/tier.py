@@ -119,6 +119,10 @@ class Tier:
 
         return self.retrying(store, attempt)
 
+    def processes_of(self, server: str) -> list[str]:
+        """The server and its trainers, by the cached map."""
+        return [server, *(trainer for known in self._map.servers if known.name == server for trainer in known.trainers)]
+
     def still_serves(self, server: str) -> bool:
         """Whether the coordinator has not given up on a server."""
         self.refresh()

@@ -3,7 +3,9 @@
 import numpy as np
 
 from psembed.psserver.kernels.jit import kernel
-from psembed.psserver.kernels.simd import add_row
+from psembed.psserver.kernels.simd import LINE, add_row, prefetch
+
+AHEAD = 8  # entries, whose rows are on their way from memory
 
 
 @kernel
@@ -15,6 +17,10 @@ def multiply(
     out = np.zeros((len(counts), width), np.float32)
     for i in range(len(counts)):
         for _ in range(counts[i]):
+            if entry + AHEAD < len(neighbours):
+                coming = np.int64(neighbours[entry + AHEAD]) * 2 * width
+                for c in range(0 if u != 0 else width, 2 * width if v != 0 else width, LINE):
+                    prefetch(rows, coming + c)
             first = np.int64(neighbours[entry]) * 2 * width
             if u != 0:
                 add_row(out, i * width, u * weights[entry], rows, first, width)

@@ -79,11 +79,12 @@ class Holdings:
                 if partition is None or partition.copy != mine:
                     make = partial(self._make_store, store.spec, index)
                     partition = Partition(route, mine, placement, make, self._peers)
-                partition.route, partition.placement = route, placement
+                partition.route = route
+                partition.place(placement)
                 partitions[store.name, index] = partition
         for key, partition in self.partitions.items():
             if partitions.get(key) is not partition:
-                partition.placement = pb.Placement()  # ends the sessions and waits that still refer to it
+                partition.place(pb.Placement())  # ends the sessions and waits that still refer to it
         self.partitions, self.map = partitions, tier_map
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class Partition:
         self.route, self.copy, self.placement = route, copy, placement
         self._make, self._peers = make, peers
         self._store: Store | None = None
-        self._making, self._shipping = threading.Lock(), threading.RLock()
+        self._making, self._placing, self._shipping = threading.Lock(), threading.Lock(), threading.RLock()
         self._last_received = (0, 0)  # the epoch and number of the last shipment taken
         self._numbers = count(1)
         self._taken_over_epoch = 1  # the epoch that this copy last took over; at the first, all copies are alike
@@ -47,7 +47,15 @@ class Partition:
         with self._making:
             if self._store is None:
                 self._store = self._make()
+                self.place(None)
             return self._store
+
+    def place(self, placement: Placement | None) -> None:
+        """Take a new placement, if one is given, and tell the store its role."""
+        with self._placing:
+            self.placement = self.placement if placement is None else placement
+            if self._store:
+                self._store.set_leading(self.is_primary)
 
     @property
     def nbytes(self) -> int:

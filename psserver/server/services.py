@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import TypeVar
 
-from psembed.errors import InputError, TryAgainError, require
+from psembed.errors import InputError, require
 from psembed.psserver.server.holdings import Holdings
 from psembed.psserver.server.partition import Partition
+from psembed.psserver.server.sessions import train_method
 from psembed.psserver.serving import Methods
 from psembed.psserver.specs import MAX_SHIPMENT_BYTES
 from psembed.psserver.stores.base import Store
@@ -47,37 +49,15 @@ def graph_methods(holdings: Holdings) -> Methods:
     return {"PushDegrees": push_degrees, "PushEntries": push_entries, "Seal": seal, "Step": step, "ReadLists": lists}
 
 
+def led_slice(holdings: Holdings, route: Route) -> SliceStore:
+    return store_of(holdings.primary(route), SliceStore)
+
+
 def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Methods:
-    """A session holds a thread for minutes, so it must take one of `long_calls`, which leave threads for the rest."""
-
-    def session(requests: Iterator[slices_pb2.TrainRequest]) -> Iterator[slices_pb2.TrainReply]:
-        opening = next(requests, slices_pb2.TrainRequest()).open
-        require(opening.HasField("route"), "a session begins with `open`")
-        partition = holdings.primary(opening.route)
-        store, kept = store_of(partition, SliceStore), None
-        with store.session(opening) as position:
-            yield slices_pb2.TrainReply(position=position)
-            for request in requests:
-                partition.require_primary()
-                if request.HasField("update"):
-                    if kept is None:
-                        raise InputError("logits came with no batch kept")
-                    store.adjust(opening, kept, request.update)
-                kept, reply = None, slices_pb2.TrainReply()
-                if request.HasField("batch"):
-                    kept, reply = store.dots(opening, request.batch)
-                yield reply
-
-    def train(requests: Iterator[slices_pb2.TrainRequest]) -> Iterator[slices_pb2.TrainReply]:
-        if not long_calls.acquire(blocking=False):
-            raise TryAgainError("the server has no thread free for another session; raise its --threads")
-        try:
-            yield from session(requests)
-        finally:
-            long_calls.release()
+    train = train_method(partial(led_slice, holdings), long_calls)
 
     def read_rows(request: slices_pb2.RowsRequest) -> slices_pb2.Rows:
-        return store_of(holdings.primary(request.route), SliceStore).read(request)
+        return led_slice(holdings, request.route).read(request)
 
     def write_rows(request: slices_pb2.Rows) -> Empty:
         partition = holdings.primary(request.route)
@@ -86,10 +66,10 @@ def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Method
         return Empty()
 
     def progress(route: Route) -> slices_pb2.SliceProgress:
-        return store_of(holdings.primary(route), SliceStore).progress()
+        return led_slice(holdings, route).progress()
 
     def multiply(request: slices_pb2.Product) -> slices_pb2.Sums:
-        return store_of(holdings.primary(request.route), SliceStore).multiply(request)
+        return led_slice(holdings, request.route).multiply(request)
 
     return {"Train": train, "ReadRows": read_rows, "WriteRows": write_rows, "Progress": progress, "Multiply": multiply}
 

@@ -37,6 +37,9 @@ class Store:
         """Whether a new copy may be filled from this one yet."""
         return True
 
+    def set_leading(self, leading: bool) -> None:
+        """Hear whether this copy is the primary."""
+
     def summary(self) -> bytes:
         """The state that is not in the arrays."""
         raise NotImplementedError

@@ -1,7 +1,6 @@
 """One column slice of skip-gram's matrices U and V, and the training sessions on it."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,8 +21,11 @@ from psembed.psserver.specs import (
     slice_columns,
     whole_lines,
 )
+from psembed.psserver.stores import progress
 from psembed.psserver.stores.base import Store, parse_summary
 from psembed.psserver.stores.edge_batches import EdgeBatch, check_edges
+from psembed.psserver.stores.memory import Layout, Memory
+from psembed.psserver.stores.progress import MAX_LANES, Progress
 from psembed.psserver.stores.softmax_batches import SoftmaxBatch, check_errors, check_softmax
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import StoreSpec
@@ -37,49 +39,63 @@ class Batch(NamedTuple):
 
 
 AnyBatch = Batch | EdgeBatch | SoftmaxBatch
+# Whether this copy is the primary, and whether there are marks from training, which are too many to list.
+_LEADING, _TRAINED = 0, 1
 
 
 class SliceStore(Store):
     """The layout is in `kernels.skipgram`. Sessions update the rows at once and without locks (Hogwild)."""
 
-    def __init__(self, spec: StoreSpec, index: int) -> None:
+    def __init__(self, spec: StoreSpec, index: int, shared: bool = False, descriptor: int | None = None) -> None:
+        """A trainer gives the `descriptor` of a `shared` store's memory, and then has the same rows and progress."""
         super().__init__()
-        slices = spec.slices
+        self.spec, slices = spec, spec.slices
         columns = slice_columns(slices.dim, spec.partitions, index)
         self.ship_seconds, self._columns = slices.ship_seconds, len(columns)
         self._share = slices.dim, columns
         # A history grows by the whole gradient's squared length over 128, as far as this slice's columns tell it.
         # So a step is as long at any dimension, and with any slicing.
         self._gain = np.float32(slices.dim / len(columns) / 128)
-        self._rows = skipgram.aligned_zeros(slices.nodes, 2, whole_lines(len(columns)))
-        # The bound is 8 / dim at 128 dimensions, and gives rows the same starting length at any other.
-        skipgram.initialise(self._rows, slices.seed, columns.start, len(columns), (0.5 / slices.dim) ** 0.5)
-        self._history = np.full((slices.nodes, 2), FIRST_HISTORY, np.float32)
-        self.arrays = {"rows": self._rows, "history": self._history}
-        self.changed = np.full(slices.nodes, False)
-        self._progress, self._progress_lock, self._sessions = pb.SliceProgress(), threading.Lock(), 0
-        self._lane_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
-        self._trained = False  # whether there are marks from training, which are too many to list
+        layout: Layout = {
+            "rows": (np.float32, (slices.nodes, 2, whole_lines(len(columns)))),
+            "history": (np.float32, (slices.nodes, 2)),
+            "changed": (np.bool_, (slices.nodes,)),
+            "flags": (np.bool_, (2,)),
+        }
+        self.memory = Memory({**layout, **progress.LAYOUT}, shared, descriptor)
+        self._rows, self._history, self.changed, self._flags = (self.memory.arrays[name] for name in layout)
+        self.arrays, self._progress = {"rows": self._rows, "history": self._history}, Progress(self.memory.arrays)
+        self._lane_locks: dict[int, threading.Lock] = {}  # all of a lane's sessions go to one process
+        if descriptor is None:
+            # The bound is 8 / dim at 128 dimensions, and gives rows the same starting length at any other.
+            skipgram.initialise(self._rows, slices.seed, columns.start, len(columns), (0.5 / slices.dim) ** 0.5)
+            self._history[:] = FIRST_HISTORY
+
+    @property
+    def leading(self) -> bool:
+        return bool(self._flags[_LEADING])
+
+    def set_leading(self, leading: bool) -> None:
+        self._flags[_LEADING] = leading
 
     @contextmanager
     def session(self, opening: pb.OpenSession) -> Iterator[int]:
         """Count a session while it is open. Gives the number of its lane's walks that are trained already."""
         require(0 < opening.window <= MAX_WINDOW, f"the window is 1 to {MAX_WINDOW}")
         require(opening.range_size > 0 and NEGATIVES % opening.range_size == 0, f"a range divides {NEGATIVES} rows")
-        require(0 <= opening.lane < 2**16, "lanes are numbered 0 to 65535")
-        progress = self._progress
-        with self._progress_lock:
-            if opening.round > progress.round:
-                progress.round, progress.tokens = opening.round, 0
-                progress.positions.clear()
-            self._sessions += 1
-            progress.peak_sessions = max(progress.peak_sessions, self._sessions)
-            position = progress.positions.get(opening.lane, 0) if opening.round == progress.round else 2**62
+        require(0 <= opening.lane < MAX_LANES, f"lanes are numbered 0 to {MAX_LANES - 1}")
+        with self._lane_lock(opening):
+            self._progress.begin(opening.round)
+            self._progress.count_session(opening.lane, 1)
+            position = self._progress.position(opening.round, opening.lane)
         try:
             yield position
         finally:
-            with self._progress_lock:
-                self._sessions -= 1
+            with self._lane_lock(opening):
+                self._progress.count_session(opening.lane, -1)
+
+    def _lane_lock(self, opening: pb.OpenSession) -> threading.Lock:
+        return self._lane_locks.setdefault(opening.lane, threading.Lock())
 
     def dots(self, opening: pb.OpenSession, request: pb.Batch) -> tuple[AnyBatch, pb.TrainReply]:
         """The checked batch, for the session to keep, and this slice's part of its dot products."""
@@ -111,17 +127,15 @@ class SliceStore(Store):
         The lane's position moves last. A shipment reads it before it takes the changed rows, and so never claims a
         batch that it lacks.
         """
-        progress, train = self._progress, self._training(opening, batch, update)
-        with self._progress_lock:
-            lane_lock = self._lane_locks[opening.lane]
-        with lane_lock:
-            with self._progress_lock:
-                if opening.round != progress.round or batch.position < progress.positions.get(opening.lane, 0):
-                    return
+        train, end = self._training(opening, batch, update), batch.position + len(batch.lengths)
+        with self._lane_lock(opening):
+            if batch.position < self._progress.position(opening.round, opening.lane):
+                return
             train()
-            with self.lock:
-                self.changed[batch.tokens] = self.changed[batch.negatives] = self._trained = True
-            self._record(opening, batch, update.loss)
+            # No lock spans the processes, so the flag is raised before and after: a shipment may lower it meanwhile.
+            self._flags[_TRAINED] = self.changed[batch.tokens] = self.changed[batch.negatives] = True
+            self._flags[_TRAINED] = True
+            self._progress.advance(opening.round, opening.lane, end, batch.tokens.size, update.loss)
 
     def _training(self, opening: pb.OpenSession, batch: AnyBatch, update: pb.Update) -> Callable[[], None]:
         """Check the update, and return the call of the batch's kernel."""
@@ -135,17 +149,10 @@ class SliceStore(Store):
             return partial(line.adjust, *state, *batch[1:], logits, self._gain, rate, decay)
         return partial(skipgram.adjust, *state, *batch[1:], opening.window, logits, self._gain, rate, decay)
 
-    def _record(self, opening: pb.OpenSession, batch: AnyBatch, loss: float) -> None:
-        progress = self._progress
-        with self._progress_lock:
-            if opening.round == progress.round:
-                progress.positions[opening.lane] = batch.position + len(batch.lengths)
-                progress.tokens += batch.tokens.size
-                progress.loss += (loss - progress.loss) * (0.05 if progress.loss else 1)
-
     def take_changed(self) -> np.ndarray:
-        if self._trained:
-            self._marked, self._trained = [np.flatnonzero(self.changed)], False
+        if self._flags[_TRAINED]:
+            self._flags[_TRAINED] = False
+            self._marked = [np.flatnonzero(self.changed)]
         return super().take_changed()
 
     def read(self, request: pb.RowsRequest) -> pb.Rows:
@@ -177,13 +184,10 @@ class SliceStore(Store):
         return pb.Sums(values=sums[:, : self._columns].tobytes())
 
     def progress(self) -> pb.SliceProgress:
-        return pb.SliceProgress.FromString(self.summary())
+        return self._progress.message()
 
     def summary(self) -> bytes:
-        with self._progress_lock:
-            return self._progress.SerializeToString()
+        return self.progress().SerializeToString()
 
     def restore_summary(self, summary: bytes) -> None:
-        progress = parse_summary(pb.SliceProgress, summary)
-        with self._progress_lock:
-            self._progress.CopyFrom(progress)
+        self._progress.restore(parse_summary(pb.SliceProgress, summary))

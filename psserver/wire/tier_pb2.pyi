@@ -115,18 +115,20 @@ class Store(_message.Message):
     def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[StoreSpec, _Mapping]] = ..., partitions: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class Server(_message.Message):
-    __slots__ = ("name", "draining", "capacity", "release", "long_calls")
+    __slots__ = ("name", "draining", "capacity", "release", "long_calls", "trainers")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     LONG_CALLS_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     draining: bool
     capacity: int
     release: str
     long_calls: int
-    def __init__(self, name: _Optional[str] = ..., draining: bool = ..., capacity: _Optional[int] = ..., release: _Optional[str] = ..., long_calls: _Optional[int] = ...) -> None: ...
+    trainers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., draining: bool = ..., capacity: _Optional[int] = ..., release: _Optional[str] = ..., long_calls: _Optional[int] = ..., trainers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TierMap(_message.Message):
     __slots__ = ("format", "version", "servers", "jobs", "stores")

@@ -5,8 +5,9 @@ import re
 import shutil
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -70,8 +71,19 @@ class Place(ABC):
         """Put this file in the place of another, so that a reader finds the one or the other, whole."""
 
 
+class DirectPlace(Place):
+    """One that Python reaches by itself, so that a task can be sent it and write there."""
+
+    @abstractmethod
+    def absolute(self) -> Self:
+        """The same place, for a process that has another working folder."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[pa.NativeFile]: ...
+
+
 @dataclass(frozen=True)
-class LocalPlace(Place):
+class LocalPlace(DirectPlace):
     """Needs no JVM. Hadoop's own local file system does not replace a file in one step."""
 
     path: Path
@@ -129,6 +141,17 @@ class LocalPlace(Place):
 
     def read(self) -> bytes:
         return self.path.read_bytes()
+
+    def absolute(self) -> Self:
+        return type(self)(self.path.absolute())
+
+    @contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        try:
+            with self.path.open("wb") as file:
+                yield file
+        except OSError as error:
+            raise local_error(error, f"cannot write to {self}") from None
 
     def replace(self, text: str) -> None:
         replace_text(self.path, text)

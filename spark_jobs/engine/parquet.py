@@ -1,14 +1,30 @@
 """Spark's reading and writing of the Parquet folders that psembed owns."""
 
+from collections.abc import Mapping
+
 from pyspark.sql import DataFrame, SparkSession
 
-from psembed.runs.storage.places import Place
+from psembed.runs.storage.places import DirectPlace, Place
+from psembed.spark_jobs.engine.task_files import MAX_FILE_BYTES, write_from_tasks
+from psembed.spark_jobs.engine.task_tables import AnyTable, TaskTable, as_frame
 from psembed.spark_jobs.engine.tasks import task_errors
 
-# A file's checksum is computed in one task's memory. A row's ids and numbers are taken to fit ROW_BYTES.
-MAX_FILE_BYTES, ROW_BYTES = 128 << 20, 64
+ROW_BYTES = 64  # that a row's ids and numbers are taken to fit
 # Spark would take a path to read for a pattern. Escaping is no help, since Hadoop's matching fails on a colon.
 LITERAL_PATHS = {"__globPaths__": "false"}
+
+
+def write_tables(tables: Mapping[Place, AnyTable], dim: int) -> None:
+    """New folders of vectors. Those that are columns of one `TaskTable` take one job between them."""
+    jobs: dict[object, dict[DirectPlace, TaskTable]] = {}
+    for folder, table in tables.items():
+        if isinstance(table, TaskTable) and isinstance(folder, DirectPlace):
+            jobs.setdefault(table.make, {})[folder] = table
+        else:
+            write_parquet(as_frame(table), folder, dim=dim)
+    with task_errors():
+        for together in jobs.values():
+            write_from_tasks(together)
 
 
 def write_parquet(

@@ -5,10 +5,12 @@ import os
 import pickle
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from py4j.protocol import Py4JJavaError
 from pyspark import AccumulatorParam
@@ -24,6 +26,8 @@ from psembed.spark_jobs.engine.storage_errors import storage_error_in_job
 T = TypeVar("T")
 Batches = Iterator[pa.RecordBatch]
 
+ROWS_FOR_A_CORE = 50_000  # fewer are dealt with sooner than a second task starts
+_ARROW_TYPES = {"long": "int64", "int": "int32", "boolean": "bool"}
 _OUR_ERROR = re.compile(rf"^\s*{re.escape(errors.__name__)}\.(\w+): (.*)$", re.MULTILINE)
 
 
@@ -103,18 +107,43 @@ def run_tasks(spark: SparkSession, count: int, work: Callable[[int], T]) -> list
     return run_on_partitions(spark.range(0, count, 1, count), lambda batches: work(next(batches)[0][0].as_py()))
 
 
-def partitions_for(spark: SparkSession, rows: float, rows_each: int = 2_000_000) -> int:
-    """Enough partitions to use the cores, and to keep each one's rows within a task's memory."""
+def arrow_schema(fields: str) -> pa.Schema:
+    """Of the batches that a task yields for these fields, which are of simple types."""
+    named = (field.split() for field in fields.split(","))
+    return pa.schema({name.strip("`"): _ARROW_TYPES.get(kind, kind) for name, kind in named})
+
+
+def partitions_for(spark: SparkSession, rows: float, rows_each: int = 2_000_000, least_each: int = 0) -> int:
+    """Enough partitions to keep each one's rows within a task's memory, and to use the cores that get `least_each`."""
     cores = min(slots(spark), os.cpu_count() or 1) if runs_locally(spark) else slots(spark)
-    return max(cores, math.ceil(rows / rows_each))
+    return max(1, min(cores, int(rows // least_each)) if least_each else cores, math.ceil(rows / rows_each))
 
 
-def one_partition_each(spark: SparkSession, count: int) -> Column:
-    """An array of numbers that `repartition(count, ...)`, which goes by `hash`, puts in different partitions."""
-    if count == 1:
-        return F.array(F.lit(0))
-    numbers = spark.range(64 * count).groupBy(F.pmod(F.hash("id"), F.lit(count))).min("id").collect()
-    return F.lit([row[1] for row in numbers]).cast("array<long>")
+@cache
+def partition_numbers(count: int) -> np.ndarray:
+    """For each partition of `repartition(count, ...)`, an int64 that goes there: Spark takes its Murmur3 hash."""
+
+    def turned(values: np.ndarray, bits: int) -> np.ndarray:
+        return values << np.uint32(bits) | values >> np.uint32(32 - bits)
+
+    numbers, state = np.arange(64 * count), np.full(64 * count, 42, np.uint32)
+    for word in numbers.view(np.uint32).reshape(-1, 2).T:
+        state = turned(state ^ turned(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593), 13)
+        state = state * np.uint32(5) + np.uint32(0xE6546B64)
+    state ^= np.uint32(8)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        state = (state ^ state >> np.uint32(shift)) * np.uint32(factor)
+    return np.unique(state.view(np.int32) % count, return_index=True)[1]
+
+
+def one_partition_each(count: int) -> Column:
+    """An array of numbers that `repartition(count, ...)` puts in different partitions."""
+    return number_array(partition_numbers(count))
+
+
+def number_array(numbers: Iterable[int]) -> Column:
+    """One literal, parsed in the JVM: a column for each number would cost a round trip each."""
+    return F.split(F.lit(",".join(map(str, numbers))), ",").cast("array<long>")
 
 
 def slots(spark: SparkSession) -> int:

@@ -42,7 +42,7 @@ class Interactions:
         found = {row[0]: row[1:] for row in totals.collect()}
         counts, weights = zip(*(found[name] for name in nodes.by_type or [""]), strict=True)
         targets = Targets(np.cumsum([0, *nodes.type_sizes]), np.array(counts))
-        return cls(graph, targets, sum(counts) == nodes.total("sinks"), sum(weights))
+        return cls(graph, targets, sum(counts) == graph.links.totals.sinks, sum(weights))
 
     @property
     def arcs(self) -> int:

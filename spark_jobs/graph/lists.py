@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -18,19 +17,20 @@ from psembed.spark_jobs.graph.build import Graph
 def mean_weight(graph: Graph) -> float:
     """Each term is divided first, so that the sum cannot overflow."""
     arcs = graph.edges * (1 if graph.directed else 2)
-    mean, least = graph.pairs.agg(F.sum(F.col("outward") / arcs), F.min("outward")).collect()[0]
-    return min(max(mean, least), float(np.finfo(float).max))
+    least, most = graph.links.totals.lightest, graph.links.totals.heaviest
+    mean = graph.links.rows().agg(F.sum(F.col("outward") / arcs)).collect()[0][0] if graph.weighted else least
+    return float(min(max(mean, least), most))
 
 
 def list_table(graph: Graph, unit: float = 1.0) -> DataFrame:
     """A row a node, by its index. Weights are in multiples of `unit`."""
-    weights = [F.coalesce(F.col(name) / unit, F.lit(0)).cast("float").alias(name) for name in ("outward", "inward")]
+    weights = [(F.col(name) / unit).cast("float").alias(name) for name in ("outward", "inward")]
     nodes, entries = graph.nodes, F.col("entries")
     return (
-        graph.pairs.where(F.coalesce("outward", "inward").isNotNull())
-        .join(nodes.table.select("key", F.col("index").alias("node")), "key")
-        .join(nodes.table.select(F.col("key").alias("other"), F.col("index").alias("neighbour")), "other")
-        .repartition(partitions_for(graph.pairs.sparkSession, 2 * graph.edges), "node")
+        graph.links.rows()
+        .join(nodes.table.select("hash", F.col("index").alias("node")), "hash")
+        .join(nodes.table.select(F.col("hash").alias("other"), F.col("index").alias("neighbour")), "other")
+        .repartition(partitions_for(nodes.table.sparkSession, 2 * graph.edges), "node")
         .groupBy("node")
         .agg(F.sort_array(F.collect_list(F.struct("neighbour", *weights))).alias("entries"))
         .select("node", *(entries[name].alias(name) for name in ("neighbour", "outward", "inward")))

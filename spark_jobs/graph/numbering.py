@@ -1,16 +1,15 @@
 """Dense indexes for nodes: by type, then by falling expected visits, then by a hash of the id."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.errors import require
 from psembed.psserver.specs import MAX_NODES
-from psembed.spark_jobs.engine.tasks import partitions_for
+from psembed.spark_jobs.engine.tasks import ROWS_FOR_A_CORE, number_array, partitions_for
 
 MAX_TYPES = 256
 _PARTITION_SHIFT = 33  # monotonically_increasing_id is (partition << 33) + row
@@ -38,8 +37,6 @@ class Nodes:
     by_type: dict[str, int]  # in the order of the indexes; empty if untyped
     left_out: int
     fingerprint: int  # of all nodes, their edges and their order
-    # The caller's aggregates over pieces of the table, left-out nodes included. Their number is Spark's partitions'.
-    pieces: list[Row]
     _cached: DataFrame
 
     @property
@@ -52,14 +49,11 @@ class Nodes:
     def type_sizes(self) -> list[int]:
         return list(self.by_type.values()) or [self.count]
 
-    def total(self, name: str) -> int:
-        return sum(piece[name] or 0 for piece in self.pieces)
-
     def release(self) -> None:
         self._cached.unpersist()
 
 
-def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[str, Column]) -> Nodes:
+def number_nodes(nodes: DataFrame, typed: bool, rows: int) -> Nodes:
     """Number the rows of `nodes`, which has `key`, `fingerprint` and `visits`. Null visits leave a node out.
 
     `rows` is a rough bound on their number. The order is total, so the indexes depend on the graph alone, and
@@ -71,7 +65,7 @@ def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[s
     rarity = F.rint(F.greatest(-F.log("visits"), F.lit(-1000)) * 1e6).cast("long")
     order = [left_out, kind, rarity, key_hash(key, typed), key]
     ranked = (
-        nodes.repartitionByRange(partitions_for(nodes.sparkSession, rows), *order)
+        nodes.repartitionByRange(partitions_for(nodes.sparkSession, rows, least_each=ROWS_FOR_A_CORE), *order)
         .sortWithinPartitions(*order)
         .withColumn("rank", F.monotonically_increasing_id())
         .persist()
@@ -83,7 +77,6 @@ def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[s
             F.count("*").alias("all"),
             F.count("visits").alias("numbered"),
             F.bit_xor(F.xxhash64(key_hash(key, typed), "fingerprint", rarity)).alias("hash"),
-            *(column.alias(name) for name, column in aggregates.items()),
         )
         .collect()
     )
@@ -96,9 +89,8 @@ def number_nodes(nodes: DataFrame, typed: bool, rows: int, aggregates: Mapping[s
     require(count <= MAX_NODES, f"the graph has {count:,} nodes, and the limit is {MAX_NODES:,}")
     require(len(by_type) <= MAX_TYPES, f"the graph has {len(by_type):,} node types, and the limit is {MAX_TYPES}")
     firsts = accumulate((sizes[k] for k in range(max(sizes, default=0))), initial=0)
-    # One literal, parsed in the JVM: a column for each partition would cost a round trip each.
-    first = F.split(F.lit(",".join(map(str, firsts))), ",").cast("array<long>")[partition]
+    first = number_array(firsts)[partition]
     index = (first + F.col("rank").bitwiseAND(2**_PARTITION_SHIFT - 1)).cast("int")
     table = ranked.where(~left_out).withColumn("index", index).drop("rank")
     left = sum(piece["all"] for piece in pieces) - count
-    return Nodes(table, typed, count, dict(+by_type) if typed else {}, left, fingerprint, pieces, ranked)
+    return Nodes(table, typed, count, dict(+by_type) if typed else {}, left, fingerprint, ranked)

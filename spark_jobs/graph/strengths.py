@@ -20,13 +20,14 @@ def strengths_shape(graph: Graph) -> GraphSpec:
 
 def push_strengths(graph: Graph, link: TierLink, store: str) -> tuple[float, ...]:
     """Returns each group's share of all weight."""
-    nodes, groups, spark = graph.nodes, strengths_shape(graph).nodes, graph.pairs.sparkSession
-    heaviest = max(piece["heaviest"] or 0 for piece in nodes.pieces)
+    nodes, groups, spark = graph.nodes, strengths_shape(graph).nodes, graph.nodes.table.sparkSession
+    heaviest = float(graph.links.totals.heaviest)
     strength = F.greatest(F.sum(F.col("outward") / heaviest), F.lit(NEVER)).alias("weight")
     lists = (
-        graph.pairs.groupBy("key")
+        graph.links.rows()
+        .groupBy("hash")
         .agg(strength)
-        .join(nodes.table.select("key", "index"), "key")
+        .join(nodes.table.select("hash", "index"), "hash")
         .select((F.col("index") % groups).alias("group"), "index", "weight")
         .repartition(partitions_for(spark, nodes.count), "group")
         .sortWithinPartitions("group", "index")

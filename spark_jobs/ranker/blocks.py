@@ -19,7 +19,7 @@ class Blocks:
     def __init__(self, spark: SparkSession, least: float) -> None:
         cores = partitions_for(spark, 1)
         self._count = cores * max(1, math.ceil(least / cores))
-        self._block = one_partition_each(spark, self._count)[F.pmod("key", F.lit(self._count))]
+        self._block = one_partition_each(self._count)[F.pmod("key", F.lit(self._count))]
 
     def apply(
         self,

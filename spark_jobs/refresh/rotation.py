@@ -1,11 +1,12 @@
 """Rotating freshly trained vectors onto an earlier run's space, which changes no length and no dot product."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
 
+from psembed.spark_jobs.engine.task_tables import AnyTable, Columns, as_task_table
 from psembed.spark_jobs.engine.tasks import Batches
 from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, float_matrix, vector_column
 
@@ -19,7 +20,7 @@ def best_rotation(own: np.ndarray, target: np.ndarray, cuts: Sequence[int] = ())
     return rotation
 
 
-def rotated(table: DataFrame, columns: Collection[str], rotation: np.ndarray) -> DataFrame:
+def rotated(table: AnyTable, columns: Collection[str], rotation: np.ndarray) -> AnyTable:
     """`columns` hold a row each: as a list of floats, or as bytes of float32 or float16."""
 
     def turn(column: pa.Array) -> pa.Array:
@@ -28,9 +29,9 @@ def rotated(table: DataFrame, columns: Collection[str], rotation: np.ndarray) ->
         kind = np.float32 if len(column[0].as_py()) == 4 * len(rotation) else np.float16
         return binary_column((binary_matrix(column, kind) @ rotation).astype(kind))
 
-    def rotate(batches: Batches) -> Batches:
-        for batch in batches:
-            names = batch.schema.names
-            yield pa.RecordBatch.from_arrays([turn(batch[n]) if n in columns else batch[n] for n in names], names)
+    def rotate(batches: Batches, wanted: Sequence[str]) -> Iterator[Columns]:
+        for made in make(batches, wanted):
+            yield {name: turn(made[name]) if name in columns else made[name] for name in wanted}
 
-    return table.mapInArrow(rotate, table.schema) if columns else table
+    make = (unrotated := as_task_table(table)).make
+    return replace(unrotated, make=rotate) if columns else table

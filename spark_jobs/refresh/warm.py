@@ -82,7 +82,9 @@ def load_previous(
         both.unpersist()
     rows = read_parquet(own.sparkSession, folder)
     count = push_rows(rows, link, store)
-    need = F.col("change") ** 2 * F.col("degree") * (nodes.count / nodes.total("entries"))
+    with link.connect() as tier:
+        mean_degree = tier.routes(graph).store.spec.graph.entries / nodes.count
+    need = F.col("change") ** 2 * F.col("degree") / mean_degree
     table = rows.select("index", need.cast("float").alias("need"))
     total = sum(run_on_partitions(table, lambda batches: sum(batch[1].to_numpy().sum() for batch in batches)))
     # Rounded, so that it is the same in a resumed run, whatever the order of the sum.

@@ -65,7 +65,7 @@ class Neighbours:
                 pass
 
         kind = self._candidates.rows.schema["id"].dataType.simpleString()
-        partitions = one_partition_each(self._spark, tasks)
+        partitions = one_partition_each(tasks)
         found = (
             self._dealt_candidates()
             .unionByName(self._dealt_queries(), allowMissingColumns=True)

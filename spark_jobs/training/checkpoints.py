@@ -4,6 +4,7 @@ import logging
 import math
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession
@@ -12,7 +13,8 @@ from psembed.errors import InputError, require
 from psembed.runs.integrity import compare, seal
 from psembed.runs.manifest import Record, StoredFile
 from psembed.runs.storage.places import Place
-from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.parquet import read_parquet, write_tables
+from psembed.spark_jobs.engine.task_tables import AnyTable
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +47,21 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._latest()  # refuse another run's checkpoint before any work
 
+    def chosen(self, name: str, choose: Callable[[], Any]) -> Any:
+        """A setting as the user gave it, or else as the checkpoint has it, or else as `choose` says."""
+        if name not in self._identity:
+            record = self._latest()
+            self._identity = self._identity | {name: record.identity[name] if record else choose()}
+        return self._identity[name]
+
     def due(self, early: bool = False) -> bool:
         """With `early`, at once, unless checkpoints are off."""
         return (early and self.every < math.inf) or time.monotonic() - self._saved_at >= self.every
 
-    def save(self, rows: DataFrame, cursor: dict[str, Any]) -> None:
+    def save(self, rows: AnyTable, cursor: dict[str, Any]) -> None:
         """`cursor` says, in JSON, how far the work has come."""
         name = f"rows-{uuid.uuid4().hex[:8]}"
-        write_parquet(rows, self._folder / name, dim=self._identity["dim"])
+        write_tables({self._folder / name: rows}, self._identity["dim"])
         files = seal(self._folder / name)
         record = _Pointer(
             format=FORMAT, rows=name, files=len(files), checked=files, identity=self._identity, cursor=cursor

@@ -11,6 +11,7 @@ from psembed.learning.lanes import LossCurve, Pieces
 from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import Profile
 from psembed.learning.skipgram.schedule import cut_into_pieces, piece_counts
+from psembed.learning.walks import budget
 from psembed.learning.walks.walker import Walker
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
@@ -59,6 +60,13 @@ class GraphWalks:
 
         (profile,) = run_tasks(SparkSession.active(), 1, work)
         return replace(profile, longest=self.walker.length)
+
+    def excess_returns(self) -> float:
+        def work(_: int) -> float:
+            with self.link.connect() as tier:
+                return budget.excess_returns(budget.PROBE.walk(GraphClient(tier, self.store), 0, budget.PROBE_WALKS))
+
+        return run_tasks(SparkSession.active(), 1, work)[0]
 
     def positions(self, lane: Lane) -> int:
         return self.total * self.pieces_each(lane) // lane.rounds

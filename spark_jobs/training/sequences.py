@@ -60,7 +60,7 @@ class Sequences:
             F.sum(F.when(trains, 1)).alias("visits"),
             F.bit_xor(F.xxhash64("content", "step")).alias("fingerprint"),
         )
-        self.nodes = number_nodes(per_node, typed, self.tokens // 10, {})
+        self.nodes = number_nodes(per_node, typed, self.tokens // 10)
         dropped = {"too_short": totals.read - totals.used} if totals.used < totals.read else {}
         self.fingerprint = self.nodes.fingerprint
         self.summary = InputSummary(

@@ -1,19 +1,21 @@
 """Rows of U and V between the tier and Spark: the vectors, the stored state, and checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import StructType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, FloatType, StructField, StructType
 
 from psembed.learning.skipgram.loss import diverged
 from psembed.learning.skipgram.recipe import Recipe
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.graph import GraphClient
-from psembed.psserver.client.product import neighbour_means
-from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.client.product import neighbour_means_of_each
+from psembed.psserver.client.slices import SlicesClient, U, V
+from psembed.spark_jobs.engine.task_tables import Columns, TaskTable
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, partitions_for, run_on_partitions
 from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, vector_column
@@ -21,9 +23,41 @@ from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, vec
 # U and V are little-endian float32 in one value each, which Parquet writes several times faster than a list.
 STATE_FIELDS = "u binary, v binary, history_u float, history_v float"
 STATE_COLUMNS = [field.split()[0] for field in STATE_FIELDS.split(",")]
+VECTOR, BYTES = ArrayType(FloatType()), BinaryType()
 
-# From rows' values, their histories, and their neighbours' mean if there is a graph.
-Make = Callable[[np.ndarray, np.ndarray, np.ndarray | None], list[pa.Array]]
+
+class Rows:
+    """Some nodes' rows on the tier. Each kind is fetched once, if a column asks for it."""
+
+    def __init__(self, slices: SlicesClient, graph: GraphClient | None, nodes: np.ndarray) -> None:
+        self.slices, self.graph, self.nodes = slices, graph, nodes
+
+    @cached_property
+    def stored(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values and the histories."""
+        values, history = self.slices.read(self.nodes)
+        return _require_finite(values), _require_finite(history)
+
+    @cached_property
+    def u(self) -> np.ndarray:
+        """For a table that needs no more."""
+        return _require_finite(self.slices.read_matrix(self.nodes, U))
+
+    @cached_property
+    def means(self) -> list[np.ndarray]:
+        """Of the neighbours' U, and of their V."""
+        assert self.graph
+        return neighbour_means_of_each(self.graph, self.slices, self.nodes, [(1, 0), (0, 1)])
+
+
+# Each column's type, and how its values are made. A matrix becomes a vector or bytes for each row.
+Fields = Mapping[str, tuple[DataType, Callable[[Rows], np.ndarray]]]
+_STATE: Fields = {
+    "u": (BYTES, lambda rows: rows.stored[0][:, U]),
+    "v": (BYTES, lambda rows: rows.stored[0][:, V]),
+    "history_u": (FloatType(), lambda rows: rows.stored[1][:, U]),
+    "history_v": (FloatType(), lambda rows: rows.stored[1][:, V]),
+}
 
 
 def smoothed(own: np.ndarray, near: np.ndarray, smooth: float, length: float) -> np.ndarray:
@@ -32,34 +66,39 @@ def smoothed(own: np.ndarray, near: np.ndarray, smooth: float, length: float) ->
     return (sums * (length / np.linalg.norm(sums, axis=-1, keepdims=True).clip(1e-300))).astype(np.float32)
 
 
-def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str | None, smooth: float, recipe: Recipe) -> DataFrame:
-    """`id`, `type` if there is one, `index`, and `vector`: `smoothed` over `graph`, or U + V if `smooth` is 0."""
+def skipgram_tables(
+    nodes: Nodes, link: TierLink, store: str, graph: str | None, smooth: float, recipe: Recipe
+) -> tuple[TaskTable, TaskTable]:
+    """The vectors with their `index`, and the state: all that training needs to go on from here.
 
-    def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
-        u, v = values[:, 0], values[:, 1]
-        return [
-            vector_column(
-                u + v if near is None else smoothed(u + recipe.smoothed_v * v, near, smooth, recipe.smoothed_length)
-            )
-        ]
+    A vector is `smoothed` over `graph`, or U + V if `smooth` is 0.
+    """
 
-    keys = nodes.table.select(*nodes.key_columns, "index")
-    return with_rows(keys, link, store, "vector array<float>", make, graph if smooth else None, recipe.smoothed_v)
+    def vector(rows: Rows) -> np.ndarray:
+        u, v = rows.stored[0][:, U], rows.stored[0][:, V]
+        if not (graph and smooth):
+            return u + v
+        near = rows.means[U] + recipe.smoothed_v * rows.means[V]
+        return smoothed(u + recipe.smoothed_v * v, near, smooth, recipe.smoothed_length)
 
-
-def state(nodes: Nodes, link: TierLink, store: str, graph: str | None = None) -> DataFrame:
-    """All that training needs to go on from here, by the user's ids."""
-    keys = nodes.table.select(*nodes.key_columns, "fingerprint", "index")
-    return with_rows(keys, link, store, STATE_FIELDS + (", near binary" if graph else ""), state_columns, graph).drop(
-        "index"
-    )
+    near: Fields = {"near": (BYTES, lambda rows: (rows.means[U] + rows.means[V]).astype(np.float16))} if graph else {}
+    return model_tables(nodes, link, store, {"vector": (VECTOR, vector)}, {**_STATE, **near}, graph)
 
 
-def pull_rows(link: TierLink, store: str, nodes: int) -> DataFrame:
+def model_tables(
+    nodes: Nodes, link: TierLink, store: str, vectors: Fields, state: Fields, graph: str | None = None
+) -> tuple[TaskTable, TaskTable]:
+    """By the user's ids: the `vectors` with their `index`, and the `state`. Writing both takes one pass."""
+    keys = nodes.table.select(*nodes.key_columns, "fingerprint", "index", F.lit(0).alias("absent"))
+    both, ids = _with_rows(keys, link, store, {**vectors, **state}, graph), ["id", "type"][: 1 + nodes.typed]
+    return both.select(*ids, "index", *vectors), both.select(*ids, "fingerprint", *state, "absent")
+
+
+def pull_rows(link: TierLink, store: str, nodes: int) -> TaskTable:
     """The state by `index`."""
     spark = SparkSession.active()
     indexes = spark.range(0, nodes, 1, partitions_for(spark, nodes)).select(F.col("id").cast("int").alias("index"))
-    return with_rows(indexes, link, store, STATE_FIELDS, state_columns)
+    return _with_rows(indexes, link, store, _STATE, None)
 
 
 def push_rows(
@@ -81,28 +120,28 @@ def push_rows(
     return sum(run_on_partitions(rows, push))
 
 
-def state_columns(values: np.ndarray, history: np.ndarray, near: np.ndarray | None = None) -> list[pa.Array]:
-    rows = [binary_column(values[:, 0]), binary_column(values[:, 1]), pa.array(history[:, 0]), pa.array(history[:, 1])]
-    return rows + ([] if near is None else [binary_column(near.astype(np.float16))])
+def state_columns(values: np.ndarray, history: np.ndarray) -> list[pa.Array]:
+    return [binary_column(values[:, U]), binary_column(values[:, V]), pa.array(history[:, U]), pa.array(history[:, V])]
 
 
-def with_rows(
-    keys: DataFrame, link: TierLink, store: str, added: str, make: Make, graph: str | None = None, v: float = 1
-) -> DataFrame:
-    """`keys`, with the columns `added` that `make` builds from the rows at `index`. Means are of U + v * V."""
-    fields = StructType.fromDDL(added)
-    assert isinstance(fields, StructType)
-    schema = StructType([*keys.schema, *fields])
+def _with_rows(keys: DataFrame, link: TierLink, store: str, fields: Fields, graph: str | None) -> TaskTable:
+    """`keys`, with the `fields` of the rows at `index`."""
+    forms = {VECTOR: vector_column, BYTES: binary_column, FloatType(): pa.array}
+    makers = {name: (forms[kind], make) for name, (kind, make) in fields.items()}
 
-    def pull(batches: Batches) -> Batches:
+    def pull(batches: Batches, wanted: Sequence[str]) -> Iterator[Columns]:
         with link.connect() as tier:
-            slices = SlicesClient(tier, store)
-            for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
-                nodes = batch["index"].to_numpy()
-                values, history = slices.read(nodes)
-                if not (np.isfinite(values).all() and np.isfinite(history).all()):
-                    raise diverged("some vectors are not finite")
-                near = neighbour_means(GraphClient(tier, graph), slices, nodes, v=v) if graph else None
-                yield pa.RecordBatch.from_arrays([*batch.columns, *make(values, history, near)], schema.names)
+            slices, lists = SlicesClient(tier, store), GraphClient(tier, graph) if graph else None
+            for batch in (whole[block] for whole in batches for block in blocks(len(whole), slices.dim)):
+                rows = Rows(slices, lists, batch["index"].to_numpy())
+                made = {name: form(make(rows)) for name, (form, make) in makers.items() if name in wanted}
+                yield dict(zip(batch.schema.names, batch.columns, strict=True)) | made
 
-    return keys.mapInArrow(pull, schema)
+    added = (StructField(name, kind) for name, (kind, _) in fields.items())
+    return TaskTable(keys, pull, StructType([*keys.schema, *added]))
+
+
+def _require_finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise diverged("some vectors are not finite")
+    return values

@@ -1,8 +1,8 @@
 """A ranking run's vectors and state as tables by the user's ids."""
 
-import numpy as np
+from collections.abc import Iterator, Sequence
+
 import pyarrow as pa
-from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, FloatType, StructField, StructType
 
@@ -11,13 +11,14 @@ from psembed.learning.features.predictor import Predictor
 from psembed.learning.ranking.recipe import RankingRecipe
 from psembed.learning.ranking.vectors import ROLES, leaning, published, trust_in
 from psembed.psserver.arrays import blocks, unit_rows
-from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.client.slices import SlicesClient, U
+from psembed.spark_jobs.engine.task_tables import Columns, TaskTable
 from psembed.spark_jobs.engine.tasks import Batches, TierLink
 from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.graph.interactions import Interactions
 from psembed.spark_jobs.graph.numbering import Nodes
-from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, optional_matrix, vector_column
-from psembed.spark_jobs.vectors.export import with_rows
+from psembed.spark_jobs.vectors.columns import binary_matrix, optional_matrix, vector_column
+from psembed.spark_jobs.vectors.export import BYTES, model_tables
 from psembed.spark_jobs.vectors.run_vectors import with_key
 
 
@@ -33,7 +34,7 @@ def embeddings(
     popularity: float,
     recipe: RankingRecipe,
     features: NodeFeatures | None,
-) -> DataFrame:
+) -> TaskTable:
     """With `features`, a node's direction leans to the one that they predict: the more, the fewer edges it has."""
     nodes, sides, names = data.graph.nodes, data.targets if data.two_sided else None, list(roles(data))
     keys = nodes.table.select(*nodes.key_columns).schema
@@ -43,19 +44,19 @@ def embeddings(
 
     def fit(_: str | None, sample: pa.Table) -> Predictor:
         with link.connect() as tier:
-            directions = unit_rows(SlicesClient(tier, store).read(sample["index"].to_numpy())[0][:, 0])
+            directions = unit_rows(SlicesClient(tier, store).read_matrix(sample["index"].to_numpy(), U))
         return Predictor.fit(binary_matrix(sample["code"]), directions, [], cosine=False)
 
     predictors = features.fit_by_type(rows.select("key", "index"), fit) if features else {}
     if features:
         rows = rows.join(features.codes.select("key", "code", F.col("type").alias("coded_type")), "key", "left")
 
-    def pull(batches: Batches) -> Batches:
+    def pull(batches: Batches, _: Sequence[str]) -> Iterator[Columns]:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * slices.dim)):
                 index, degree, bias = (batch[name].to_numpy() for name in ("index", "degree", "bias"))
-                own = slices.read(index)[0][:, 0]
+                own = slices.read_matrix(index, U)
                 for kind, predictor in predictors.items():
                     codes = optional_matrix(batch["code"], WIDTH)
                     at = codes.any(axis=1) & (batch["coded_type"].to_numpy(zero_copy_only=False) == kind)
@@ -65,14 +66,9 @@ def embeddings(
                 yield pa.RecordBatch.from_arrays(columns, schema.names)
 
     bias = popularity * F.log1p(F.col("visits") / data.mean_weight)
-    return rows.withColumn("bias", bias).drop("key").mapInArrow(pull, schema)
+    return TaskTable(rows.withColumn("bias", bias).drop("key"), pull, schema)
 
 
-def state(nodes: Nodes, link: TierLink, store: str) -> DataFrame:
+def state(nodes: Nodes, link: TierLink, store: str) -> TaskTable:
     """`u` is the node's direction, with a zero in place of the last column."""
-
-    def make(rows: np.ndarray, *_: object) -> list[pa.Array]:
-        return [binary_column(unit_rows(rows[:, 0]))]
-
-    keys = nodes.table.select(*nodes.key_columns, "fingerprint", "index")
-    return with_rows(keys, link, store, "u binary", make).drop("index")
+    return model_tables(nodes, link, store, {}, {"u": (BYTES, lambda rows: unit_rows(rows.u))})[1]

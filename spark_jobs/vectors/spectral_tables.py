@@ -1,16 +1,15 @@
 """`spectral`'s starting rows from the nodes' ids, and its vectors by those ids."""
 
 import numpy as np
-import pyarrow as pa
-from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from psembed.psserver.client.slices import SlicesClient, U
+from psembed.psserver.client.product import neighbour_means
+from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.kernels.hashing import uniform_rows
+from psembed.spark_jobs.engine.task_tables import TaskTable
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
 from psembed.spark_jobs.graph.numbering import Nodes, key_hash
-from psembed.spark_jobs.vectors.columns import vector_column
-from psembed.spark_jobs.vectors.export import smoothed, with_rows
+from psembed.spark_jobs.vectors.export import VECTOR, Rows, model_tables, smoothed
 
 
 def load_start(nodes: Nodes, link: TierLink, store: str, seed: int) -> None:
@@ -26,12 +25,11 @@ def load_start(nodes: Nodes, link: TierLink, store: str, seed: int) -> None:
     run_on_partitions(nodes.table.select("index", key_hash(F.col("key"), nodes.typed).alias("hash")), load)
 
 
-def embeddings(nodes: Nodes, link: TierLink, store: str, graph: str, length: float) -> DataFrame:
-    """With `index`. A vector is the direction of U plus its neighbours' mean."""
+def tables(nodes: Nodes, link: TierLink, store: str, graph: str, length: float) -> tuple[TaskTable, TaskTable]:
+    """As `model_tables`. A vector is the direction of U plus its neighbours' mean."""
 
-    def make(values: np.ndarray, _: np.ndarray, near: np.ndarray | None) -> list[pa.Array]:
-        assert near is not None
-        return [vector_column(smoothed(values[:, U], near, 1, length))]
+    def vector(rows: Rows) -> np.ndarray:
+        assert rows.graph
+        return smoothed(rows.u, neighbour_means(rows.graph, rows.slices, rows.nodes, v=0), 1, length)
 
-    keys = nodes.table.select(*nodes.key_columns, "index")
-    return with_rows(keys, link, store, "vector array<float>", make, graph, v=0)
+    return model_tables(nodes, link, store, {"vector": (VECTOR, vector)}, {}, graph)

@@ -102,7 +102,7 @@ def _describe(table: EdgeTable, pairs: DataFrame) -> Ratings:
 
     # Equal visits order the items by a hash, which spreads the popular ones over the key ranges.
     per_item = pairs.groupBy(F.col("item").alias("key")).agg(_fingerprint("user"), F.count(trained).alias("count"))
-    items = number_nodes(per_item.withColumn("visits", F.lit(1)), True, table.rows_kept, {})
+    items = number_nodes(per_item.withColumn("visits", F.lit(1)), True, table.rows_kept)
     if shared := by_type.keys() & items.by_type.keys():
         items.release()
     require(

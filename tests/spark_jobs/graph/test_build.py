@@ -5,10 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from pyspark.sql import functions as F
 
 from psembed.errors import InputError
+from psembed.learning.graph.fingerprints import entry_hashes
 from psembed.learning.walks.walker import Walker
-from psembed.spark_jobs.engine.tasks import TierLink
+from psembed.psserver.client.graph import GraphClient
+from psembed.spark_jobs.engine.tasks import TierLink, one_partition_each
+from psembed.spark_jobs.graph import links
 from psembed.spark_jobs.graph.build import build_graph
 from psembed.spark_jobs.graph.push import graph_spec, push_graph
 from psembed.spark_jobs.graph.walk_table import walk_table
@@ -50,7 +54,8 @@ def walks_of(spark, job):
 
 
 def arcs_of(graph):
-    return {(row.key, row.other): row.outward for row in graph.pairs.collect() if row.outward}
+    ids = {row.hash: row.key for row in graph.nodes.table.collect()}
+    return {(ids[row.hash], ids[row.other]): row.outward for row in graph.links.rows().collect() if row.outward}
 
 
 def test_sinks_end_walks_and_a_source_is_a_node(graph_of, walks_of):
@@ -165,3 +170,50 @@ def test_a_nodes_fingerprint_changes_with_its_edges_alone(graph_of):
 def test_published_counts_are_accounted_for(data, graph_of, name, settings, expected):
     facts = graph_of([str(data / name / "edges.tsv.gz")], **settings).summary.as_dict()
     assert (facts["rows"]["read"], facts["edges"], facts["nodes"], facts["nodes_left_out"]) == expected
+
+
+def lists_of(graph, spark, job):
+    """Each node's neighbours on the tier, with their shares of its weight."""
+    store = job.create_store(f"graph{id(graph)}", graph_spec(graph, 1, 1))
+    push_graph(graph, TierLink(spark, job.tier.address, 60), store)
+    ids, found = {row["index"]: row.key for row in graph.nodes.table.collect()}, {}
+    for lists in GraphClient(job.tier, store).lists(np.arange(len(ids), dtype=np.int32)):
+        for node, neighbour, share in zip(np.repeat(lists.positions, lists.counts), *lists[2:], strict=True):
+            found[ids[node], ids[neighbour]] = share
+    return found
+
+
+@pytest.mark.slow
+def test_ids_that_share_a_hash_stay_two_nodes(spark, job, graph_of, monkeypatch):
+    monkeypatch.setattr(links, "key_hash", lambda key, typed: F.length(key).cast("long"))
+    graph = graph_of("a,b,1; a,cc,3")
+    assert lists_of(graph, spark, job) == {("a", "b"): 0.25, ("a", "cc"): 0.75, ("b", "a"): 1, ("cc", "a"): 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["decimal(30,0)", "short", "string"])
+def test_several_buckets_give_the_lists_and_the_ids_of_the_rows(spark, job, graph_of, monkeypatch, kind):
+    monkeypatch.setattr(links, "ROWS_FOR_A_CORE", 1)
+    arcs = {(int(a), int(b)) for a, b in np.random.default_rng(0).integers([40, 60], size=(300, 2)) if a != b}
+    rows = spark.createDataFrame(sorted(arcs), "src long, dst long")
+    graph = graph_of(rows.select(*(F.col(end).cast(kind) for end in rows.columns)), directed=True)
+    assert (graph.links.buckets, graph.nodes.table.schema["key"].dataType.simpleString()[:3]) == (
+        2,
+        kind.replace("short", "smallint")[:3],
+    )
+    into_sinks = {(b, a) for a, b in arcs if b not in {source for source, _ in arcs}}
+    assert {(int(a), int(b)) for a, b in lists_of(graph, spark, job)} == arcs | into_sinks
+    neighbours = Counter(end for link in {frozenset(arc) for arc in arcs} for end in link)
+    assert [hub.neighbours for hub in graph.summary.hubs] == [count for _, count in neighbours.most_common(3)]
+    assert all(neighbours[int(hub.id)] == hub.neighbours for hub in graph.summary.hubs)
+
+
+@pytest.mark.slow
+def test_hashes_made_in_numpy_are_sparks(spark):
+    random = np.random.default_rng(0)
+    others, weights = random.integers(-(2**63), 2**63, 50), np.r_[0, 1e300, 1e-300, random.random(47)]
+    rows = spark.createDataFrame(zip(others.tolist(), weights.tolist(), strict=True), "other long, w double")
+    hashes = rows.selectExpr("xxhash64(other, float(w), float(w / 2))").collect()
+    assert entry_hashes(others, weights, weights / 2).tolist() == [row[0] for row in hashes]
+    placed = spark.range(1).select(F.explode(one_partition_each(7)).alias("n")).selectExpr("pmod(hash(n), 7)")
+    assert [row[0] for row in placed.collect()] == list(range(7))

@@ -1,0 +1,1 @@
+"""Building adjacency lists from edge rows, one bucket of nodes at a time."""
