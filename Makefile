@@ -8,7 +8,12 @@ WITH_JAVA := env -u JAVA_HOME PATH="$(CURDIR)/$(BIN):$$PATH"
 
 .PHONY: setup java demo cluster-demo pack test test-slow lint protos clean
 
-setup: .venv/installed java
+setup: .venv/installed java .venv/warm
+
+# Jobs work without it, only slower to start.
+.venv/warm: .venv/installed | java
+	-$(WITH_JAVA) $(BIN)/psembed warm-up
+	touch $@
 
 java: .venv/installed
 	@deploy/prerequisites.sh java "$(CURDIR)/.venv"
@@ -24,7 +29,7 @@ java: .venv/installed
 	.venv/protoc/bin/pip install --quiet $(GENERATOR)
 	touch $@
 
-demo: setup
+demo: .venv/installed java
 	$(WITH_JAVA) $(BIN)/python examples/demo.py out/demo
 
 cluster-demo:

@@ -1,8 +1,9 @@
-"""The cost of a default run on a billion nodes, extrapolated linearly from the sections `scale` and `slices`."""
+"""The cost of a default run on a billion nodes, extrapolated linearly from the `scale`, `slices` and `process`."""
 
 from benchmarks.cells import Tables, cell
 from benchmarks.suite import Results
 from benchmarks.tools import Task
+from psembed.psserver.launcher import CORES_PER_PROCESS
 from psembed.psserver.specs import partition_bytes
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
 
@@ -12,9 +13,9 @@ MEASURED_CORES, CORES_EACH, LINK_GBITS = 2, 32, 25
 HOUR, GB, TB = 3600, 1e9, 1e12
 
 
-def tables(scale: Results, slices: Results) -> Tables:
+def tables(scale: Results, slices: Results, process: Results) -> Tables:
     large, two, eight = scale.get("large"), slices.get("generated/2"), slices.get(f"generated/{SLICES}")
-    if not (large and two and eight):
+    if not (large and two and eight and (narrow := process.get(f"one/{Task().dim // SLICES}"))):
         return {}
     two, eight, stages = two["slices"], eight["slices"], large["stages"]
     overhead = (large["server_bytes"] - large["idle_server_bytes"]) / large["array_bytes"]
@@ -26,7 +27,9 @@ def tables(scale: Results, slices: Results) -> Tables:
     in_spark = MEASURED_CORES * (large["command_seconds"] - stages["train"]) / large["edges"] * EDGES / HOUR
     traffic = eight["bytes"] / eight["tokens"] * TOKENS
     on_link = traffic / SLICES / 2 * 8 / (LINK_GBITS * GB) / HOUR
-    cores = SLICES * CORES_EACH
+    cores, processes = SLICES * CORES_EACH, CORES_EACH // CORES_PER_PROCESS
+    in_slices = traffic / narrow["bytes"] * narrow["cpu_seconds"] / HOUR
+    under_lock = traffic / SLICES / narrow["bytes"] * narrow["locked_seconds"] / HOUR
     rows = [
         ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, plus overhead"],
         ["Memory of the graph", cell(graph * overhead / GB, ",.0f", "GB"), "Likewise, over any number of servers"],
@@ -39,6 +42,11 @@ def tables(scale: Results, slices: Results) -> Tables:
         [f"The same on {cores} cores", cell(training / cores, ".1f", "hours"), "If all cores stay busy"],
         ["Training's traffic", cell(round(traffic / TB, -1), ",.0f", "TB"), f"Bytes per token on {SLICES} servers"],
         [f"A slice's link, at {LINK_GBITS} Gbit/s", cell(on_link, ".1f", "hours"), "Its traffic, half each way"],
-        ["A slice's process, at 1 GB/s", cell(traffic / SLICES / GB / HOUR, ".0f", "hours"), "Its traffic, both ways"],
+        ["The slices' own arithmetic", cell(round(in_slices, -1), ",.0f", "core-hours"), "Measured bytes a core"],
+        [
+            f"The interpreter's lock, with {processes} processes a slice",
+            cell(under_lock / processes, ".1f", "hours"),
+            f"Measured time under the lock; {under_lock:.0f} hours with one process",
+        ],
     ]
     return {"estimate": [["Need", "Estimate", "Basis"], *rows]}

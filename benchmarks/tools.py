@@ -36,6 +36,7 @@ REQUIREMENTS = {
     "grape": ["ensmallen==0.8.100"],
     "prone": ["nodevectors==0.1.23"],
     "cleora": ["pycleora==3.2.1", "numpy", "scipy"],
+    "py-spy": ["py-spy>=0.4"],
 }
 
 
@@ -63,6 +64,8 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
     about = {"nodes": len(graph.ids), "edges": len(graph.edges), "walks": task.walks}
     if tool == "psembed":
         return about | _psembed(tool, graph, task.of_run(), work)
+    if tool == "defaults":
+        return about | _psembed(tool, graph, {"workers": task.workers, "repeats": "max"}, work)
     if tool == "spectral":
         settings = {"algorithm": tool, "dim": task.dim, "workers": task.workers, "repeats": "max"}
         return about | _psembed(tool, graph, settings, work)
@@ -75,7 +78,7 @@ def embed(tool: str, graph: Graph, task: Task, work: Path) -> Figures:
 
 def vectors_of(tool: str, work: Path) -> pd.DataFrame:
     """The vectors of the tool's latest run, indexed by id."""
-    if tool in ("psembed", "spectral"):
+    if tool in ("psembed", "defaults", "spectral"):
         return vectors(work / tool)
     saved = np.load(work / f"{tool}.npz")
     return pd.DataFrame(saved["data"], index=saved["IDs"])
@@ -108,7 +111,7 @@ def _psembed(tool: str, graph: Graph, settings: Figures, work: Path) -> Figures:
     }
 
 
-def _environment(peer: str) -> Path:
+def environment(peer: str) -> Path:
     """Each peer gets its own environment, since their numpy and numba versions clash. MLlib comes with Spark."""
     if peer not in REQUIREMENTS:
         return Path(sys.prefix)
@@ -124,7 +127,7 @@ def _environment(peer: str) -> Path:
 def _peer(peer: str, source: Path, task: Task, work: Path) -> Figures:
     """A script in `peers` writes `IDs` and `data` to an .npz file, and prints its own figures as JSON."""
     script, out = Path(__file__).with_name("peers") / f"run_{peer}.py", work / f"{peer}.npz"
-    command = [_environment(peer) / "bin/python", script, source, out, json.dumps(task._asdict())]
+    command = [environment(peer) / "bin/python", script, source, out, json.dumps(task._asdict())]
     out.unlink(missing_ok=True)
     began, used = time.perf_counter(), _children_seconds()
     done = subprocess.run(command, capture_output=True, text=True, cwd=work)

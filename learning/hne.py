@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from psembed.learning.classifiers.networks import ROW, Array, Weights, random_layers, rectified
 from psembed.learning.features import WIDTH
@@ -75,7 +75,7 @@ class TypeNetworks:
         others = (kinds[:, None] == kinds) & (edges[:, 1:] != edges[:, 1]) & (edges[:, :1] != edges[:, 1])
         shares = (linked + self.recipe.negatives * others / others.sum(axis=1, keepdims=True).clip(1)) / len(edges)
         loss = float((shares * np.logaddexp(0, values * (1 - 2 * linked))).sum())
-        return backward((shares * (expit(values) - linked)).astype(values.dtype)), loss
+        return backward((shares * (scipy.special.expit(values) - linked)).astype(values.dtype)), loss
 
     def dropped(self, codes: np.ndarray, random: np.random.Generator) -> np.ndarray:
         kept = 1 - self.recipe.dropout

@@ -1,6 +1,7 @@
 """The errors that psembed raises on purpose. Each message says what was wrong, where, and what to do."""
 
 import errno
+from importlib.util import find_spec
 
 
 class PsembedError(Exception):
@@ -69,3 +70,11 @@ def local_error(error: OSError, what: str) -> PsembedError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_extra(user: str, module: str, extra: str) -> None:
+    require(
+        find_spec(module),
+        f"{user} needs {module}; install psembed with the extra [{extra}], as in "
+        f"`pip install '.[{extra}]'`, on the driver and the executors",
+    )

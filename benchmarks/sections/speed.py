@@ -1,24 +1,28 @@
 """psembed against PecanPy with gensim, for DeepWalk on Slashdot as an undirected graph."""
 
-from benchmarks.cells import Tables, calibration, ratio, seconds
+from benchmarks.cells import Tables, calibration, cell, ratio, seconds
 from benchmarks.suite import Results, Suite
 from benchmarks.tools import TOOLS, Task, embed
 
-PAIR = "pecanpy", "psembed"
-TIMES = {"training_seconds": "Training", "command_seconds": "Whole command"}
+CASES = {"pecanpy": TOOLS["pecanpy"], "psembed": "psembed, with the same 10 walks", "defaults": "psembed, by default"}
 
 
 def measure(suite: Suite) -> None:
-    for tool in PAIR:
+    for tool in CASES:
         suite.time(tool, embed, tool, suite.graph("slashdot"), Task(), suite.work)
 
 
 def tables(results: Results) -> Tables:
-    if len(results) < len(PAIR):
+    if len(results) < len(CASES):
         return {}
-    theirs, ours = (results[tool] for tool in PAIR)
-    rows = [["Slashdot", *(TOOLS[tool] for tool in PAIR), "Ratio"]]
-    rows += [[name, seconds(theirs[k]), seconds(ours[k]), ratio(theirs[k], ours[k])] for k, name in TIMES.items()]
-    rows.append(["GFLOP/s", calibration(theirs), calibration(ours), ""])
+    rows, theirs = (
+        [["Slashdot", "Tokens", "Training", "Ratio", "Whole command", "Ratio", "GFLOP/s"]],
+        results["pecanpy"],
+    )
+    for tool, name in CASES.items():
+        run = results[tool]
+        times = [[seconds(run[k]), ratio(theirs[k], run[k])] for k in ("training_seconds", "command_seconds")]
+        rows.append([name, cell(run["tokens"] / 1e6, ".0f", "million"), *times[0], *times[1], calibration(run)])
+    ours = results["defaults"]
     stages = {"start and exit": ours["command_seconds"] - sum(ours["stages"].values())} | ours["stages"]
-    return {"speed": rows, "stages": [["Stage", *stages], ["psembed", *map(seconds, stages.values())]]}
+    return {"speed": rows, "stages": [["Stage", *stages], ["By default", *map(seconds, stages.values())]]}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from psembed.learning.classifiers.features import Inputs
 from psembed.learning.classifiers.networks import ROW, Network, Weights
@@ -87,4 +87,4 @@ def gradient(network: Network, weights: Weights, places: np.ndarray, dense: np.n
         return network.logits(xp, weights, dense, weights["rows"][places])
 
     backward, values = autograd.make_vjp(logits)(weights)
-    return backward((expit(values) - labels) / np.float32(BATCH))
+    return backward((scipy.special.expit(values) - labels) / np.float32(BATCH))

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from psembed.errors import require
+from psembed.errors import require, require_extra
 from psembed.learning.classifiers.descent import WeightRows
 from psembed.learning.features import WIDTH
 from psembed.learning.hne import HneRecipe, TypeNetworks
@@ -17,12 +17,11 @@ from psembed.pipeline.embedding.sizing import Requirements
 from psembed.pipeline.settings import schema
 from psembed.psserver.client.tables import Table
 from psembed.runs.report import TrainingFigures
-from psembed.spark_jobs.classifiers.catalogue import require_extra
-from psembed.spark_jobs.classifiers.deep import Deep, weights_spec
 from psembed.spark_jobs.features.blending import CodeStore, codes_spec
 from psembed.spark_jobs.graph.build import build_graph
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.hne import HneTraining
+from psembed.spark_jobs.training.weights import EXTRA, weights_spec
 
 MOST_WORKERS = 4  # each step moves all the weights, and gradients that are 20 steps stale spoil them
 
@@ -36,7 +35,7 @@ class Hne(Algorithm):
         @model_validator(mode="after")
         def _check(self) -> Self:
             require(self.features, "--algorithm hne learns from node features; pass --features")
-            require_extra("--algorithm hne", *Deep.to_fit)
+            require_extra("--algorithm hne", *EXTRA)
             return self
 
     ignores = frozenset({"slices"})

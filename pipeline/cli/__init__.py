@@ -9,7 +9,7 @@ from psembed.pipeline.cli import console, signals
 
 # The commands that each module of this package defines.
 COMMANDS = {
-    "embedding": ["run", "refresh", "plan", "walk", "train"],
+    "embedding": ["run", "refresh", "plan", "walk", "train", "warm-up"],
     "vectors": ["similar", "export"],
     "search": ["lookalike", "recommend", "infer"],
     "evaluation": ["evaluate", "split"],
@@ -28,7 +28,7 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULE_OF.get(cmd_name)
-        return getattr(import_module(f"{__name__}.{module}"), cmd_name) if module else None
+        return getattr(import_module(f"{__name__}.{module}"), cmd_name.replace("-", "_")) if module else None
 
     def invoke(self, ctx: click.Context) -> Any:
         with signals.ending_on_signals():  # from before that import

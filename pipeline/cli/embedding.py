@@ -21,7 +21,7 @@ from psembed.pipeline.settings.schema import (
     Settings,
     TrainSettings,
 )
-from psembed.pipeline.tasks import planning
+from psembed.pipeline.tasks import planning, warming
 from psembed.pipeline.tasks.walking import write_walks
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.sources.settings import SourceSettings
@@ -40,7 +40,7 @@ _out = click.option(
 def run(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     """Embed the graph in EDGES, and publish the vectors in OUT."""
     require_edges(edges, settings)
-    make_run(spark_for(settings.workers), Request("run", edges), out, settings, console.terminal())
+    _make_run(Request("run", edges), out, settings)
 
 
 @command
@@ -53,7 +53,7 @@ def refresh(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     The method's settings default to those of the live run. With no run yet, this starts cold.
     """
     require_edges(edges, settings)
-    make_run(spark_for(settings.workers), Request("refresh", edges), out, settings, console.terminal())
+    _make_run(Request("refresh", edges), out, settings)
 
 
 @command
@@ -62,7 +62,8 @@ def refresh(edges: tuple[str, ...], out: str, settings: Settings) -> None:
 def plan(edges: tuple[str, ...], settings: Settings) -> None:
     """Show how EDGES is understood and what a run would need, without training."""
     require_edges(edges, settings)
-    planning.plan(spark_for(settings.workers), edges, settings, lambda line: click.echo(console.printable(line)))
+    spark = spark_for(settings.workers, edges)
+    planning.plan(spark, edges, settings, lambda line: click.echo(console.printable(line)))
 
 
 @command
@@ -87,7 +88,17 @@ def train(walks: tuple[str, ...], out: str, settings: Settings) -> None:
     _require_no_algorithm(settings, "train")
     require(not settings.features, "psembed train would ignore the features; use psembed run")
     settings = settings.model_copy(update={"smooth": 0.0})  # there is no graph to smooth over
-    make_run(spark_for(settings.workers), Request("train", walks), out, settings, console.terminal())
+    _make_run(Request("train", walks), out, settings)
+
+
+@command
+def warm_up() -> None:
+    """Compile the kernels and archive Spark's classes in this Python environment, so that local jobs start sooner."""
+    warming.warm_up(click.get_current_context().obj)
+
+
+def _make_run(request: Request, out: str, settings: Settings) -> None:
+    make_run(spark_for(settings.workers, request.inputs), request, out, settings, console.terminal())
 
 
 def _require_no_algorithm(settings: Settings, name: str) -> None:

@@ -1,5 +1,6 @@
 """Spark for the commands that need it. It is imported on first use, so that the others start quickly."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 
-def spark_for(workers: int | None = None) -> "SparkSession":
-    from psembed.spark_jobs.engine.session import start_spark
+def spark_for(workers: int | None = None, graph: Sequence[str] = ()) -> "SparkSession":
+    from psembed.spark_jobs.engine.session import flags_for, start_spark
 
-    return start_spark(workers or usable_cores(), verbose=click.get_current_context().obj)
+    return start_spark(workers or usable_cores(), verbose=click.get_current_context().obj, flags=flags_for(graph))

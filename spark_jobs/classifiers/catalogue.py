@@ -1,8 +1,6 @@
 """The models by name."""
 
-from importlib.util import find_spec
-
-from psembed.errors import require
+from psembed.errors import require, require_extra
 from psembed.learning.classifiers.networks import FNN, HNN, WideDeep
 from psembed.spark_jobs.classifiers.deep import Deep
 from psembed.spark_jobs.classifiers.learner import Learner
@@ -26,11 +24,3 @@ def learner_for(name: str, *, fitting: bool) -> Learner:
     if needed := learner.to_fit if fitting else learner.to_predict:
         require_extra(f"the model {name}", *needed)
     return learner
-
-
-def require_extra(user: str, module: str, extra: str) -> None:
-    require(
-        find_spec(module),
-        f"{user} needs {module}; install psembed with the extra [{extra}], as in "
-        f"`pip install '.[{extra}]'`, on the driver and the executors",
-    )

@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,24 +12,21 @@ from psembed.errors import DivergedError
 from psembed.learning.classifiers import descent
 from psembed.learning.classifiers.descent import BATCH, WeightRows
 from psembed.learning.classifiers.features import Features
-from psembed.learning.classifiers.networks import FNN, ROW, Network, Weights
+from psembed.learning.classifiers.networks import FNN, Network, Weights
 from psembed.psserver.client.tables import Table
-from psembed.psserver.client.worker import Worker
-from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
 from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TrainingData
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.training.weights import EXTRA, lane_worker, weights_spec
 
 log = logging.getLogger(__name__)
 
 MIN_STEPS = 32  # in a round, over all workers: few examples are gone through several times
 BATCHES_A_WORKER = 4  # at least
 PATIENCE_ROUNDS = 2  # without a gain, after which training stops
-PATIENCE_SECONDS = 15.0  # for which the others wait for a worker that has no slot, or hangs
 LEAST_GAIN = 1e-3  # as a share of the loss
-ROUND_CLOCKS = 2**32
 
 
 @dataclass(frozen=True)
@@ -56,16 +51,8 @@ class Round:
             descent.descend(worker, self.network, self.layout, chunks, self.decay, rng)
 
 
-@contextmanager
-def lane_worker(table: Table, lane: int, round_number: int) -> Iterator[Worker]:
-    """Afterwards it goes to the round's end, so that a worker with more batches does not wait for this one."""
-    with table.worker(lane, clock=round_number * ROUND_CLOCKS, cache=False, stay=True) as worker:
-        yield worker
-    table.worker(lane, clock=(round_number + 1) * ROUND_CLOCKS, stay=True).close()
-
-
 class Deep(Learner):
-    to_fit, uses_tier = ("autograd", "networks"), True
+    to_fit, uses_tier = EXTRA, True
 
     def __init__(self, kind: type[Network]) -> None:
         self._kind = kind
@@ -112,21 +99,3 @@ class Deep(Learner):
             elif number - best_round == PATIENCE_ROUNDS:
                 break
         return best
-
-
-def weights_spec(
-    keys: int, workers: int, servers: int, replicas: int, staleness: int | None, rate: float = descent.RATE
-) -> StoreSpec:
-    table = TableSpec(
-        keys=keys,
-        width=ROW,
-        update="adagrad",
-        parameters={"rate": rate, "epsilon": descent.FIRST_HISTORY},
-        state_width=ROW,
-        workers=workers,
-        staleness=staleness,
-        patience_seconds=PATIENCE_SECONDS,
-    )
-    # Every step reads every partition, so a small table is better whole than spread.
-    partitions = min(servers, math.ceil(keys * workers / 20_000))
-    return StoreSpec(partitions=max(1, partitions), replicas=replicas, table=table)

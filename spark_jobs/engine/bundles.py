@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from psembed.spark_jobs.engine.tasks import Batches, partition_numbers
 
-PARTS = 32
+PARTS = 32  # a power of 2
 FIRST_PART = -1  # comes before the others, and is never joined with them
 BUNDLE_BYTES = 64 << 10  # Spark hands a task 10,000 rows at once, whatever their size
 GROUP_BYTES = 64 << 20  # of the rows that a task works on at once, unless one part has more
@@ -46,17 +46,18 @@ def bundled(rows: pa.Table, buckets: int, parts: np.ndarray | int) -> dict[str, 
     """The columns of the bundles. A row's bucket follows from its `key`."""
     groups = rows["key"].to_numpy() % buckets * (PARTS + 1) + (parts - FIRST_PART)
     order = np.argsort(groups.astype(np.min_scalar_type(buckets * (PARTS + 1))), kind="stable")  # a radix sort if short
-    groups, values, sizes = groups[order], {}, {}
-    for name, column in zip(rows.column_names, rows.combine_chunks().take(order).columns, strict=True):
+    values, sizes = {}, {}
+    for name, column in zip(rows.column_names, (column.combine_chunks() for column in rows.columns), strict=True):
         if column.type == pa.binary():
-            values[name] = _offsets_and_bytes(column.combine_chunks())
+            values[name] = _offsets_and_bytes(column.take(order))
             sizes[f"{name}_sizes"] = np.diff(values[name][0])
         else:
-            sizes[name] = column.to_numpy()
+            sizes[name] = column.to_numpy().take(order)
     row_bytes = sum(numbers.itemsize for numbers in sizes.values())
-    ends = np.arange(len(groups) + 1) * row_bytes + sum(offsets for offsets, _ in values.values())
-    firsts = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(ends[:-1] // BUNDLE_BYTES, prepend=-1))
-    bounds, (bucket, part) = np.r_[firsts, len(groups)], np.divmod(groups[firsts], PARTS + 1)
+    ends = np.arange(0, (len(groups) + 1) * row_bytes, row_bytes) + sum(offsets for offsets, _ in values.values())
+    full = np.searchsorted(ends, np.arange(0, ends[-1], BUNDLE_BYTES))
+    bounds = np.unique(np.r_[0, np.cumsum(np.bincount(groups)), full])
+    bucket, part = np.divmod(groups[order[bounds[:-1]]], PARTS + 1)
     return {
         "bucket": pa.array(partition_numbers(buckets)[bucket]),
         "part": pa.array(part + FIRST_PART, pa.int32()),

@@ -8,7 +8,13 @@ from importlib import import_module
 from psembed.psserver.machine import tune_malloc
 
 # None of these opens a channel or runs a kernel, so they are safe to fork.
-PRELOADED = ("pyspark.worker", "pandas", "psembed.spark_jobs.training.rounds", "psembed.spark_jobs.graph.push")
+PRELOADED = (
+    "pyspark.worker",
+    "pandas",
+    "psembed.spark_jobs.training.rounds",
+    "psembed.spark_jobs.graph.push",
+    "pyarrow.acero",
+)
 _SPARK_ARCHIVE = re.compile(r"/(pyspark|py4j-[^/]*|spark-core[^/]*)\.(zip|jar)$")
 
 

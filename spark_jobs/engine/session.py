@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
 from pyspark import SparkConf, SparkContext
@@ -16,10 +16,13 @@ from pyspark.sql import SparkSession
 
 from psembed.errors import InputError
 from psembed.psserver.machine import total_memory
+from psembed.spark_jobs.engine import class_archive
 from psembed.spark_jobs.engine.tasks import run_tasks
 
 APP_NAME = "psembed"  # of a session that psembed started
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
+SMALL_BYTES = 16 << 20  # of input, below which the optimising compiler costs more time than it saves
+SHORT_LIFE = "-XX:TieredStopAtLevel=1"  # turns that compiler off
 _JVM_FLAGS = [
     "-XX:+IgnoreUnrecognizedVMOptions",
     "-XX:+UseParallelGC",
@@ -43,7 +46,13 @@ _CHEAP_QUERIES = {
 _GET_JAVA = "`sudo apt-get install default-jre-headless` (Debian, Ubuntu) or `brew install openjdk@17` (macOS)"
 
 
-def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
+def flags_for(inputs: Sequence[str]) -> list[str]:
+    """For the JVM of a job that embeds these inputs."""
+    small = inputs and all(map(os.path.isfile, inputs)) and sum(map(os.path.getsize, inputs)) < SMALL_BYTES
+    return [SHORT_LIFE] if small else []
+
+
+def start_spark(workers: int, *, verbose: bool = False, flags: Sequence[str] = ()) -> SparkSession:
     """Start local Spark with one slot a worker, or join the session that spark-submit has set up."""
     for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
         logging.getLogger(name).disabled = not verbose
@@ -58,7 +67,7 @@ def start_spark(workers: int, *, verbose: bool = False) -> SparkSession:
         "spark.driver.memory": f"{heap}m",
         "spark.driver.maxResultSize": "0",  # a Python caller may ask for the vectors as a pandas table
         "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
-        "spark.driver.extraJavaOptions": " ".join(_JVM_FLAGS),
+        "spark.driver.extraJavaOptions": " ".join([*_JVM_FLAGS, *class_archive.archive_flags(), *flags]),
         "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
         "spark.sql.execution.combineAdjacentAggregation": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",

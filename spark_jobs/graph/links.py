@@ -131,4 +131,4 @@ def _link_schema(directed: bool, weights: bool = True) -> pa.Schema:
 
 
 def _part_of(keys: np.ndarray) -> np.ndarray:
-    return (keys >> 40) % bundles.PARTS
+    return keys >> 40 & bundles.PARTS - 1

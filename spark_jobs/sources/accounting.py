@@ -1,4 +1,4 @@
-"""Counts the kept and the dropped rows in one Spark job, and builds the error for bad rows."""
+"""Counts the kept and the dropped rows in one Spark job if none is bad, and builds the error for bad rows."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,6 @@ BAD = {  # what such a row has, and what to do
 }
 # These cast doubt on other rows too, such as the rest of a quoted field, so dropping them mends nothing.
 NEVER_DROPPED = ("undecodable", "open_quote")
-_VERDICTS = ("kept", *NOT_ROWS, *LEFT_OUT, *BAD)
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,10 @@ def check_rows(
     With `cache`, the rows are the caller's to unpersist.
     """
     name = joint_name([table.name for table in tables])
-    tally = ", ".join(f"count_if(coalesce(verdict, 'kept') = '{verdict}')" for verdict in _VERDICTS)
+    usual = NOT_ROWS + LEFT_OUT
+    tally = ", ".join(
+        ["count_if(verdict is null)", "count(verdict)", *(f"count_if(verdict = '{one}')" for one in usual)]
+    )
     with explained(name), ExitStack() as cached:
         parts = [parse(table) for table in tables]
         require(len({len(part.columns) for part in parts}) == 1, f"{name}: only some of the inputs give node types")
@@ -107,7 +109,12 @@ def check_rows(
         if cache:
             cached.callback(rows.persist().unpersist)
         values = measure(rows, {"counts": F.expr(f"concat_ws(' ', {tally})"), **(measures or {})})
-        counts = +Counter(dict(zip(_VERDICTS, map(int, values["counts"].split()), strict=True)))
+        kept, others, *found = map(int, values["counts"].split())
+        counts = +Counter(kept=kept, **dict(zip(usual, found, strict=True)))
+        if others > sum(found):
+            counts.update(
+                {row[0]: row[1] for row in rows.where(f"verdict not in {usual}").groupBy("verdict").count().collect()}
+            )
         if counts["open_quote"] and any(table.multiline for table in tables):
             cached.close()
             joined = [replace(one, frame=one.multiline(), multiline=None) if one.multiline else one for one in tables]

@@ -15,10 +15,10 @@ from psembed.learning.hne import TypeNetworks, inputs_of
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tables import Table
-from psembed.spark_jobs.classifiers.deep import lane_worker
 from psembed.spark_jobs.engine.tasks import Batches, run_tasks
 from psembed.spark_jobs.graph.numbering import Nodes
 from psembed.spark_jobs.training.corpus import GraphWalks
+from psembed.spark_jobs.training.weights import lane_worker
 from psembed.spark_jobs.vectors.columns import vector_column
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from psembed.learning.classifiers.features import Category, Number, RawFeatures
 from psembed.learning.classifiers.networks import FNN, HNN, ROW, WideDeep
 from psembed.learning.classifiers.selection import Moments, choose_features
 from psembed.psserver.client.tables import Table
-from psembed.spark_jobs.classifiers.deep import weights_spec
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.scoring import Quality
+from psembed.spark_jobs.training.weights import weights_spec
 
 COUNT = 600
 RAW = RawFeatures(
