@@ -23,6 +23,7 @@ GRAPHS = {
     "deezer_hu": "Deezer",
 }
 WHOLE = "blogcatalog", "ppi", "cora", "github"
+WALKS = {"chosen": [], "ten": ["--walks-per-node=10"]}
 
 
 def measure(suite: Suite) -> None:
@@ -31,14 +32,16 @@ def measure(suite: Suite) -> None:
             if name in WHOLE:
                 suite.measure(f"{name}/whole/{seed}", _whole, suite, name, seed)
             suite.measure(f"{name}/psembed/{seed}", _held_out, suite, name, seed)
+        for case, flags in WALKS.items():
+            suite.measure(f"slashdot/{case}/{seed}", _slashdot, suite, seed, flags)
         for name in suite.size(GRAPHS, ["cora"]):
             suite.measure(f"{name}/pecanpy/{seed}", _pecanpy, suite, name)
 
 
-def _psembed(edges: Path, work: Path, seed: int) -> pd.DataFrame:
+def _psembed(edges: Path, work: Path, seed: int, *flags: str) -> pd.DataFrame:
     """Run psembed in this process, so that Spark starts once."""
     shutil.rmtree(work / "psembed", ignore_errors=True)
-    in_process("run", edges, "--out", work / "psembed", "--seed", seed)
+    in_process("run", edges, "--out", work / "psembed", "--seed", seed, *flags)
     return vectors_of("psembed", work)
 
 
@@ -49,6 +52,11 @@ def _whole(suite: Suite, name: str, seed: int) -> Figures:
 def _held_out(suite: Suite, name: str, seed: int) -> Figures:
     split = hold_out(suite.graph(name))
     return scores(_psembed(split.kept.write(suite.work / "kept.tsv"), suite.work, seed), suite.labels(name), split)
+
+
+def _slashdot(suite: Suite, seed: int, flags: list[str]) -> Figures:
+    split = hold_out(suite.graph("slashdot"))
+    return {"auc": edge_auc(_psembed(split.kept.write(suite.work / "kept.tsv"), suite.work, seed, *flags), split)}
 
 
 def _pecanpy(suite: Suite, name: str) -> Figures:
@@ -87,4 +95,11 @@ def tables(results: Results) -> Tables:
         [title, *_compared(results, name, "micro_f1"), *_compared(results, name, "auc"), _runs(results, name)]
         for name, title in GRAPHS.items()
     ]
-    return {"quality": [["Graph", "Micro-F1", "Each seed"], *whole], "against-pecanpy": [header, *compared]}
+    aucs = [
+        cell(mean(found) if (found := _values(results, f"slashdot/{case}/", "auc")) else None, ".4f") for case in WALKS
+    ]
+    return {
+        "quality": [["Graph", "Micro-F1", "Each seed"], *whole],
+        "against-pecanpy": [header, *compared],
+        "fewer-walks": [["Graph", "AUC: the walks chosen for it", "10 walks a node"], ["Slashdot", *aucs]],
+    }

@@ -22,5 +22,7 @@ def neighbour_means_of_each(
     means = [np.zeros((len(nodes), slices.dim), np.float32) for _ in factors]
     for lists in graph.lists(nodes):
         for mean, (u, v) in zip(means, factors, strict=True):
-            mean[lists.positions] += slices.multiply(lists.counts, lists.neighbours, lists.shares, u, v)
+            begun = mean[lists.positions[0]].copy()  # only the first list may have begun in an earlier message
+            mean[lists.positions] = slices.multiply(lists.counts, lists.neighbours, lists.shares, u, v)
+            mean[lists.positions[0]] += begun
     return means

@@ -78,8 +78,13 @@ class SlicesClient:
                     v=v,
                 )
                 replies = self._on_each("Slices/Multiply", request, pb.Sums)
-                parts = [np.frombuffer(reply.values, np.float32).reshape(len(present), -1) for reply in replies]
-                sums[block.start + present] += np.hstack(parts)
+                # Only the first list may have begun in an earlier request.
+                rows = block.start + present
+                begun = sums[rows[0]].copy()
+                for columns, reply in zip(self._columns, replies, strict=True):
+                    part = np.frombuffer(reply.values, np.float32).reshape(len(present), -1)
+                    sums[rows, columns.start : columns.stop] = part
+                sums[rows[0]] += begun
         return sums
 
     def progress(self) -> pb.SliceProgress:

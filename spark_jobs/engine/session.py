@@ -21,7 +21,7 @@ from psembed.spark_jobs.engine.tasks import run_tasks
 
 APP_NAME = "psembed"  # of a session that psembed started
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
-SMALL_BYTES = 16 << 20  # of input, below which the optimising compiler costs more time than it saves
+SMALL_BYTES = 8 << 20  # of input, below which the optimising compiler costs more time than it saves
 SHORT_LIFE = "-XX:TieredStopAtLevel=1"  # turns that compiler off
 _JVM_FLAGS = [
     "-XX:+IgnoreUnrecognizedVMOptions",
