@@ -25,12 +25,13 @@ def mean_weight(graph: Graph) -> float:
 def list_table(graph: Graph, unit: float = 1.0) -> DataFrame:
     """A row a node, by its index. Weights are in multiples of `unit`."""
     weights = [(F.col(name) / unit).cast("float").alias(name) for name in ("outward", "inward")]
-    nodes, entries = graph.nodes, F.col("entries")
+    # Spark takes the links for far fewer than they are, and would broadcast them.
+    nodes, entries = graph.nodes.table.select("hash", "index").hint("shuffle_hash"), F.col("entries")
     return (
         graph.links.rows()
-        .join(nodes.table.select("hash", F.col("index").alias("node")), "hash")
-        .join(nodes.table.select(F.col("hash").alias("other"), F.col("index").alias("neighbour")), "other")
-        .repartition(partitions_for(nodes.table.sparkSession, 2 * graph.edges), "node")
+        .join(nodes.toDF("hash", "node"), "hash")
+        .join(nodes.toDF("other", "neighbour"), "other")
+        .repartition(partitions_for(nodes.sparkSession, 2 * graph.edges), "node")
         .groupBy("node")
         .agg(F.sort_array(F.collect_list(F.struct("neighbour", *weights))).alias("entries"))
         .select("node", *(entries[name].alias(name) for name in ("neighbour", "outward", "inward")))

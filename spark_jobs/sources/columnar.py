@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,7 +42,8 @@ def read_columnar(systems: FileSystems, listing: Listing, format: str) -> Table:
         )
     names, keys = frame.columns, [f"c{i}" for i in range(len(frame.columns))]
     columns = [restored(key, types.get(name, pa.null())) for name, key in zip(names, keys, strict=True)]
-    return from_frame(listing.name, frame.toDF(*keys).select(columns).toDF(*names), COLUMNAR[format])
+    table = from_frame(listing.name, frame.toDF(*keys).select(columns).toDF(*names), COLUMNAR[format])
+    return replace(table, rereadable=True)
 
 
 def _is_spelt_as_inferred(value: str) -> bool:

@@ -82,7 +82,7 @@ def read_edges(
         lambda table: parse_edges(table, choose_roles(table, settings), settings, ids, nodes),
         settings.bad_rows,
         _measures(roles[0], unsure, ids),
-        cache=True,
+        cache=bool(roles[0].time or settings.nodes) or not all(table.rereadable for table in tables),
     )
     columns = [column for column in _EDGE_COLUMNS if column in checked.rows.columns]
     dropped = Counter({verdict: count for verdict, count in checked.counts.items() if verdict in (*BAD, *LEFT_OUT)})

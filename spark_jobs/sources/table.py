@@ -38,6 +38,7 @@ class Table:
     symmetric: bool = False
     headers: int = 0  # how many header lines there should be
     declared_rows: int | None = None
+    rereadable: bool = False  # another read gives the same rows, and costs less than a cache would
 
     def cells(self, position: int) -> list[str]:
         """A column of the sample."""
