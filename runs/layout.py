@@ -5,9 +5,10 @@ import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from psembed.errors import InputError, require
+from psembed.errors import BusyError, InputError, require
 from psembed.runs.manifest import Manifest
 from psembed.runs.report import Report
+from psembed.runs.storage.leases import Lease
 from psembed.runs.storage.places import Place
 
 RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
@@ -72,5 +73,7 @@ class Run:
     def report(self) -> Report:
         return Report.load(self.folder / REPORT)
 
-    def make_latest(self) -> None:
-        (self.out / "LATEST").replace(f"{self.id}\n")
+    def make_latest(self, turn: Lease) -> None:
+        """`turn` is the publishing lease."""
+        if not (self.out / "LATEST").replace_if_still(f"{self.id}\n", turn.confirm):
+            raise BusyError(f"another process has changed LATEST in {self.out} meanwhile; run this again")

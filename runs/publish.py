@@ -21,8 +21,7 @@ def commit(run: Run, manifest: Manifest, report: Report, turn: Lease) -> None:
         raise GateError(_refusal(run, report.failed_gates, manifest.backfill))
     manifest.save(run.folder / MANIFEST)
     if not manifest.backfill:
-        turn.confirm()
-        run.make_latest()
+        run.make_latest(turn)
     for name, detail in report.failed_gates.items():
         log.warning("--force overrides the gate %s: %s", name, detail)
     log.info("published %s: %s vectors", run.folder, f"{manifest.nodes:,}")
@@ -42,8 +41,7 @@ def finish(run: Run, manifest: Manifest) -> None:
             if not (newest := not (later or found.unreadable)):
                 catalogue.require_latest_unless_new(run.out)
         if newest and not (withdrawn or manifest.backfill):
-            turn.confirm()
-            run.make_latest()
+            run.make_latest(turn)
     log.info("run %s is published already%s, in %s", run.id, ", and rolled back" if withdrawn else "", run.folder)
 
 

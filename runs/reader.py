@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,8 @@ from psembed.psserver.arrays import unit_rows
 from psembed.runs.integrity import require_whole
 from psembed.runs.layout import NAMES, REPORT, Run
 from psembed.runs.report import Report
-from psembed.runs.storage.places import LocalPlace, Place
+from psembed.runs.storage.objects import open_place
+from psembed.runs.storage.places import DirectPlace, Place
 
 log = logging.getLogger(__name__)
 
@@ -75,21 +75,19 @@ class Neighbour(NamedTuple):
 
 
 class LocalVectors(RunReader):
-    """A run in a local folder, read a block at a time."""
+    """A run on a disk or an object store, read by this process a block at a time."""
 
     def __init__(self, out: str, run_id: str | None) -> None:
-        super().__init__(Run.published(LocalPlace.of(out), run_id))
+        super().__init__(Run.published(open_place(out), run_id))
 
     def blocks(
         self, node_type: str | None = None, column: str = "vector"
     ) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
         seen = set()
-        with self._files("embeddings") as files:
-            for file in files:
-                for batch in pq.ParquetFile(file).iter_batches(
-                    max(1, BLOCK_FLOATS // self.dim), columns=[*self.keys, column]
-                ):
+        for file in self._files("embeddings"):
+            with self._open(file) as parquet:
+                for batch in parquet.iter_batches(max(1, BLOCK_FLOATS // self.dim), columns=[*self.keys, column]):
                     types = batch["type"] if self.typed else pa.nulls(len(batch), pa.string())
                     seen.update(types.unique().to_pylist())
                     if node_type is not None:
@@ -130,21 +128,30 @@ class LocalVectors(RunReader):
         names = {(str(row["id"]), row.get("type")): row["name"] for row in rows.to_pylist()}
         return [node._replace(name=names.get(node[:2])) for node in best]
 
-    def read(self, table: str, **options: Any) -> pa.Table:
-        """One of the run's tables, with any `columns` and `filters`."""
-        with self._files(table) as files:
-            return pa.concat_tables([pq.read_table(file, **options) for file in files], promote_options="default")
+    def read(self, table: str, columns: list[str] | None = None, filters: pc.Expression | None = None) -> pa.Table:
+        """One of the run's tables. With `filters`, a file that lacks one of the `columns` gives no rows."""
+        parts = []
+        for file in self._files(table):
+            with self._open(file) as parquet:
+                if set(columns or ()) <= set(parquet.schema_arrow.names) or filters is None:
+                    rows = parquet.read(columns)
+                    parts.append(rows if filters is None else rows.filter(filters))
+        return pa.concat_tables(parts, promote_options="default") if parts else pa.table({})
 
     def retained(self) -> set[tuple[str, str | None]]:
         """The id and type of each node that has left the graph."""
-        with self._files("state") as files:
-            marked = (file for file in files if ABSENT in pq.read_schema(file).names)
-            tables = [pq.read_table(file, columns=self.keys, filters=pc.field(ABSENT) > 0) for file in marked]
-        return {(str(row["id"]), row.get("type")) for table in tables for row in table.to_pylist()}
+        rows = self.read("state", [*self.keys, ABSENT], pc.field(ABSENT) > 0)
+        return {(str(row["id"]), row.get("type")) for row in rows.to_pylist()}
+
+    def _files(self, table: str) -> list[DirectPlace]:
+        folder = self.table_folder(table)
+        assert isinstance(folder, DirectPlace)
+        return list(folder.parquet_files())
 
     @contextmanager
-    def _files(self, table: str) -> Iterator[list[Path]]:
+    def _open(self, file: DirectPlace) -> Iterator[pq.ParquetFile]:
         try:
-            yield sorted(LocalPlace.of(self.table_folder(table).uri).path.glob("*.parquet"))
+            with file.reading() as source:
+                yield pq.ParquetFile(source)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.run.folder} has a damaged file: {error}") from None

@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 from pyspark.errors import PySparkRuntimeError, PySparkTypeError
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.classic.dataframe import DataFrame as ClassicDataFrame
 from rich.console import Console
 
 from psembed.errors import InputError, require
@@ -19,7 +18,12 @@ from psembed.pipeline.api.tables import Graph, Ids, Path, from_arrow, library_of
 from psembed.pipeline.cli.printing import Destination, Sink
 from psembed.psserver.machine import usable_cores
 from psembed.spark_jobs.engine.session import APP_NAME, start_spark
-from psembed.spark_jobs.engine.tasks import partitions_for, task_errors
+from psembed.spark_jobs.engine.tasks import is_remote, partitions_for, task_errors
+from psembed.spark_jobs.engine.versions import (
+    SPARK_4,
+    collected,
+    distributed,
+)
 from psembed.spark_jobs.sources.inputs import IN_MEMORY
 from psembed.spark_jobs.vectors.run_vectors import RunVectors
 
@@ -29,18 +33,20 @@ class Call:
 
     def __init__(self, tables: list[Any], workers: int | None) -> None:
         frames = [table for table in tables if isinstance(table, DataFrame)]
-        connected = "belongs to a Spark Connect session; psembed needs a classic one"
-        require(all(isinstance(frame, ClassicDataFrame) for frame in frames), f"the DataFrame {connected}")
+        connected = any(type(table).__module__.startswith("pyspark.sql.connect") for table in tables)
+        require(SPARK_4 or not connected, "the DataFrame belongs to Spark Connect, for which psembed needs pyspark 4")
         try:
             self.spark = frames[0].sparkSession if frames else SparkSession.active()
         except PySparkRuntimeError:  # there is none
             self.spark = start_spark(workers or usable_cores())
-        require(isinstance(self.spark, SparkSession), f"this process {connected}")
+        require(
+            SPARK_4 or not is_remote(self.spark), "this session is Spark Connect, for which psembed needs pyspark 4"
+        )
         self.frames: dict[str, DataFrame] = {}
         self.implied: dict[str, Any] = {}  # settings, by the form of the tables
         self.result: Any = None
         first = next((table for table in tables if isinstance(table, DataFrame) or library_of(table)), None)
-        own_session = self.spark.sparkContext.appName == APP_NAME
+        own_session = self.spark.conf.get("spark.app.name", None) == APP_NAME
         self._library = library_of(first)
         self._in_spark = isinstance(first, DataFrame) or (first is None and not own_session)
 
@@ -92,12 +98,12 @@ class Call:
             if self._in_spark:
                 self.result = frame if stored else frame.localCheckpoint()
             else:
-                self.result = from_arrow(frame.toArrow(), self._library)
+                self.result = from_arrow(collected(frame), self._library)
 
     def _frame(self, table: pa.Table, role: str) -> DataFrame:
         """Cut off from its plan, in which Spark would keep the rows and evaluate each query on the driver."""
         try:
-            frame = self.spark.createDataFrame(table)
+            frame = distributed(self.spark, table)
         except PySparkTypeError as error:
             raise InputError(f"`{role}` has a column that Spark cannot hold ({error}); drop it or cast it") from None
         return frame.coalesce(partitions_for(self.spark, len(table))).localCheckpoint(eager=False)

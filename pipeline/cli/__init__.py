@@ -28,7 +28,8 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULE_OF.get(cmd_name)
-        return getattr(import_module(f"{__name__}.{module}"), cmd_name.replace("-", "_")) if module else None
+        with console.one_message(verbose=True):  # it may find that Spark is too old
+            return getattr(import_module(f"{__name__}.{module}"), cmd_name.replace("-", "_")) if module else None
 
     def invoke(self, ctx: click.Context) -> Any:
         with signals.ending_on_signals():  # from before that import

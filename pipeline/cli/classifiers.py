@@ -2,14 +2,14 @@
 
 import click
 
-from psembed.pipeline.cli.flags import command, with_settings
+from psembed.pipeline.cli.flags import spark_command, with_settings
 from psembed.pipeline.cli.search import result_option
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.settings.classifiers import ExampleSettings, FitSettings, LearningSettings, PredictSettings
 from psembed.pipeline.settings.schema import JobSettings
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.argument("examples", nargs=-1)
 @click.option("--to", metavar="FILE", help="New file to save the model in (default: only score it).")
@@ -28,7 +28,7 @@ def fit(out: str, examples: tuple[str, ...], to: str | None, settings: FitSettin
             click.echo(f"{name.replace('_', ' '):16}{score.auc:8.4f}{score.log_loss:10.4f}")
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.argument("examples", nargs=-1)
 @click.option("--model", "file", required=True, metavar="FILE", help="The model that `fit` saved.")

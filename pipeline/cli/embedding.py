@@ -7,7 +7,7 @@ from psembed.pipeline.algorithms import ALGORITHMS
 from psembed.pipeline.algorithms.node2vec import BiasedWalkSettings, Node2Vec
 from psembed.pipeline.algorithms.skipgram import WindowSettings
 from psembed.pipeline.cli import console
-from psembed.pipeline.cli.flags import command, require_edges, with_settings
+from psembed.pipeline.cli.flags import command, require_edges, spark_command, with_settings
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.embedding.context import open_context
 from psembed.pipeline.embedding.flow import make_run
@@ -23,7 +23,7 @@ from psembed.pipeline.settings.schema import (
 )
 from psembed.pipeline.tasks import planning, warming
 from psembed.pipeline.tasks.walking import write_walks
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.sources.settings import SourceSettings
 
 _RUNNING = algorithm_settings(), GraphSettings, FeatureSettings, TrainSettings, JobSettings, SourceSettings
@@ -33,7 +33,7 @@ _out = click.option(
 )
 
 
-@command
+@spark_command
 @_edges
 @_out
 @with_settings(*_RUNNING)
@@ -43,7 +43,7 @@ def run(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     _make_run(Request("run", edges), out, settings)
 
 
-@command
+@spark_command
 @_edges
 @_out
 @with_settings(RefreshSettings, *_RUNNING)
@@ -56,7 +56,7 @@ def refresh(edges: tuple[str, ...], out: str, settings: Settings) -> None:
     _make_run(Request("refresh", edges), out, settings)
 
 
-@command
+@spark_command
 @_edges
 @with_settings(*_RUNNING)
 def plan(edges: tuple[str, ...], settings: Settings) -> None:
@@ -66,7 +66,7 @@ def plan(edges: tuple[str, ...], settings: Settings) -> None:
     planning.plan(spark, edges, settings, lambda line: click.echo(console.printable(line)))
 
 
-@command
+@spark_command
 @_edges
 @click.option("--out", required=True, metavar="DIR", help="New folder for the walks, as Parquet.")
 @with_settings(GraphSettings, BiasedWalkSettings, JobSettings, SourceSettings)
@@ -79,7 +79,7 @@ def walk(edges: tuple[str, ...], out: str, settings: Settings) -> None:
         write_walks(context, edges, locate(spark, out))
 
 
-@command
+@spark_command
 @click.argument("walks", nargs=-1, required=True)
 @_out
 @with_settings(TrainSettings, WindowSettings, JobSettings)

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from psembed.errors import require
-from psembed.pipeline.cli.flags import command, require_edges, with_settings
+from psembed.pipeline.cli.flags import require_edges, spark_command, with_settings
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.cli.vectors import run_id_option
 from psembed.pipeline.settings.schema import Settings
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.sources.settings import SourceSettings
 
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -25,7 +25,7 @@ def given_input(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(include=set(SourceSettings.model_fields), exclude_unset=True)
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.argument("edges", nargs=-1)
 @click.option("--labels", metavar="PATH", help="Classify nodes by this table of node and label.")
@@ -71,7 +71,7 @@ def evaluate(
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
 
 
-@command
+@spark_command
 @click.argument("edges", nargs=-1)
 @click.option("--out", required=True, metavar="DIR", help="New folder for train/ and test/, as Parquet.")
 @click.option("--test-share", type=_SHARE, default=0.5, show_default=True, help="Share of the edges to hold out.")

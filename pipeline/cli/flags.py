@@ -31,6 +31,20 @@ def command(function: Command) -> click.Command:
     return registered
 
 
+def spark_command(function: Command) -> click.Command:
+    """One that runs on Spark, which may be a Spark Connect server."""
+
+    def keep(context: click.Context, _: object, url: str | None) -> None:
+        context.meta["remote"] = url
+
+    registered, about = (
+        command(function),
+        "Run on this Spark Connect server, as sc://HOST:PORT (default: $SPARK_REMOTE).",
+    )
+    registered.params.append(click.Option(["--remote"], metavar="URL", expose_value=False, callback=keep, help=about))
+    return registered
+
+
 def with_settings(*groups: type[BaseModel], schema: type[BaseModel] = Settings) -> Callable[[Command], Command]:
     """Give a command a flag for each setting of `groups`, and `--config`; it receives the checked `settings`."""
     fields = {name: field for group in groups for name, field in group.model_fields.items()}

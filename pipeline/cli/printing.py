@@ -7,7 +7,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from psembed.errors import require
 from psembed.pipeline.cli import console
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.engine.results import require_new, write_result
 from psembed.spark_jobs.engine.tasks import task_errors
 

@@ -3,13 +3,12 @@
 import json
 import logging
 import os
-import re
 from typing import Any
 
 import click
 
 from psembed.pipeline.cli import console
-from psembed.pipeline.cli.flags import command
+from psembed.pipeline.cli.flags import command, spark_command
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.report.text import moment
 from psembed.pipeline.tasks import verifying
@@ -17,7 +16,8 @@ from psembed.pipeline.tasks.rollback import roll_back
 from psembed.runs import catalogue, integrity, pruning
 from psembed.runs.catalogue import Entry
 from psembed.runs.layout import REPORT
-from psembed.runs.storage.places import LocalPlace, Place
+from psembed.runs.storage.objects import has_client, open_place, scheme_of
+from psembed.runs.storage.places import Place
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Say what would go, and 
 
 
 def _open(out: str) -> Place:
-    if re.match(r"(?!file:)[\w+.-]+:/", out) or "PYSPARK_GATEWAY_PORT" in os.environ:
-        from psembed.spark_jobs.engine.hadoop import locate
+    if not has_client(out) and (scheme_of(out) not in (None, "file") or "PYSPARK_GATEWAY_PORT" in os.environ):
+        from psembed.spark_jobs.engine.locating import locate
 
         return locate(spark_for(1), out)
-    return LocalPlace.of(out)
+    return open_place(out)
 
 
 @command
@@ -107,7 +107,7 @@ def prune(out: str, keep: int, dry_run: bool) -> None:
         click.echo(name)
 
 
-@command
+@spark_command
 @_out
 @click.option("--ids", required=True, metavar="FILE", help="The ids to erase, one a line.")
 @click.option("--type", "node_type", help="Erase only nodes of this type (default: of every type).")
@@ -116,7 +116,7 @@ def prune(out: str, keep: int, dry_run: bool) -> None:
 def erase(out: str, ids: str, node_type: str | None, encoding: str, dry_run: bool) -> None:
     """Rewrite every run in OUT without these nodes. This cannot be undone."""
     from psembed.pipeline.tasks import erasing
-    from psembed.spark_jobs.engine.hadoop import locate
+    from psembed.spark_jobs.engine.locating import locate
 
     spark = spark_for()
     erasing.erase(spark, locate(spark, out), ids, encoding, node_type, dry_run)

@@ -5,7 +5,7 @@ from typing import Literal
 import click
 
 from psembed.pipeline.cli.evaluation import given_input
-from psembed.pipeline.cli.flags import command, with_settings
+from psembed.pipeline.cli.flags import spark_command, with_settings
 from psembed.pipeline.cli.spark import spark_for
 from psembed.pipeline.cli.vectors import run_id_option
 from psembed.pipeline.settings.schema import FeatureSettings, Settings
@@ -19,7 +19,7 @@ _workers = click.option(
 )
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.option("--seeds", required=True, metavar="FILE", help="The seed nodes: one id a line, or a table with `id`.")
 @click.option("--top", type=click.IntRange(1, 10**9), default=100, show_default=True, help="How many nodes to give.")
@@ -50,7 +50,7 @@ def lookalike(
     searching.lookalike(vectors, seeds, encoding, node_type, among, top, destination)
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.option("--top", type=int, default=10, show_default=True, help="How many for each node.")
 @click.option("--type", "node_type", help="Recommend to the nodes of this type (default: all sources).")
@@ -106,7 +106,7 @@ def recommend(
     recommending.recommend(RunVectors(spark, out, run_id), wanted, destination)
 
 
-@command
+@spark_command
 @click.argument("out")
 @click.argument("edges", nargs=-1)
 @result_option

@@ -14,4 +14,7 @@ if TYPE_CHECKING:
 def spark_for(workers: int | None = None, graph: Sequence[str] = ()) -> "SparkSession":
     from psembed.spark_jobs.engine.session import flags_for, start_spark
 
-    return start_spark(workers or usable_cores(), verbose=click.get_current_context().obj, flags=flags_for(graph))
+    context = click.get_current_context()
+    return start_spark(
+        workers or usable_cores(), verbose=context.obj, flags=flags_for(graph), remote=context.meta.get("remote")
+    )

@@ -22,7 +22,7 @@ run_id_option = click.option("--run-id", help="Read this run instead of the late
 @click.option("--type", "node_type", help="Write only the nodes of this type, under their bare ids.")
 @run_id_option
 def export(out: str, form: str, to: str, node_type: str | None, run_id: str | None) -> None:
-    """Write the latest vectors in OUT in another format. Reads and writes local paths and file: URIs."""
+    """Write the latest vectors in OUT to a local file, in another format."""
     from psembed.runs.reader import LocalVectors
     from psembed.runs.word2vec import export_word2vec
 
@@ -40,10 +40,7 @@ def export(out: str, form: str, to: str, node_type: str | None, run_id: str | No
 @click.option("--among", metavar="TYPE", help="Type of the nodes to show (default: that of ID).")
 @run_id_option
 def similar(out: str, node: str, top: int, node_type: str | None, among: str | None, run_id: str | None) -> None:
-    """Show the nodes most like ID in the latest run in OUT: id, type if any, score, and name if any, between tabs.
-
-    Reads local paths and file: URIs.
-    """
+    """Show the nodes most like ID in the latest run in OUT: id, type if any, score, and name if any, between tabs."""
     from psembed.runs.reader import LocalVectors
 
     for found in LocalVectors(out, run_id).similar(node, node_type, among, top):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from pyspark.sql import SparkSession
 from rich.console import Console
@@ -21,8 +22,9 @@ from psembed.psserver.machine import release
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.transport import address_of
 from psembed.psserver.wire.tier_pb2 import TierMap
+from psembed.spark_jobs.engine.containers import gather_executors
 from psembed.spark_jobs.engine.executors import ExecutorServers, check_reach, check_release, driver_heap
-from psembed.spark_jobs.engine.tasks import TierLink, runs_locally, slots
+from psembed.spark_jobs.engine.tasks import TierLink, is_remote, runs_locally, slots
 
 log = logging.getLogger(__name__)
 
@@ -77,18 +79,21 @@ class Context:
 def open_context(spark: SparkSession, settings: Settings, terminal: Console | None = None) -> Iterator[Context]:
     """Connect to the standing tier, or start the job's own: beside the driver, or on a cluster's executors."""
     access, local = settings.access(), runs_locally(spark)
+    require_tier(spark, settings)
     if not local:
+        if not is_remote(spark):
+            gather_executors(spark, settings.workers, own_servers=not settings.ps)
         check_release(spark)
     with ExitStack() as stack:
         ensure_servers: Callable[[Tier], None]
         if settings.ps:
             _check_servers(tier_status(settings.ps, access).map)
-            link, ensure_servers = TierLink(spark, settings.ps, settings.timeout, access), lambda _: None
+            link, ensure_servers = TierLink(settings.ps, settings.timeout, access), lambda _: None
         else:
             count, endpoint = (settings.servers, None) if local else (0, _beside_driver(spark))
             own = LocalTier(count, access=access.with_fresh_token(), endpoint=endpoint, reserved=driver_heap(spark))
             stack.enter_context(own)
-            link = TierLink(spark, own.address, settings.timeout, own.access)
+            link = TierLink(own.address, settings.timeout, own.access)
             ensure_servers = own.ensure_servers if local else ExecutorServers(spark, link, settings.servers).ensure
         tier = stack.enter_context(Tier(link.address, settings.timeout, link.access))
         if not local:  # local servers go on loading while the input is read
@@ -96,7 +101,15 @@ def open_context(spark: SparkSession, settings: Settings, terminal: Console | No
             if not settings.ps:
                 ensure_servers(tier)
                 check_reach(spark, link)
-        yield Context(spark, settings, link, tier, Stages(spark, link, terminal), ensure_servers)
+        yield Context(spark, settings, link, tier, Stages(spark, partial(link.traffic, tier), terminal), ensure_servers)
+
+
+def require_tier(spark: SparkSession, settings: Settings) -> None:
+    require(
+        settings.ps or not is_remote(spark),
+        "through Spark Connect a job cannot start servers of its own; start a standing tier that this machine and the "
+        "executors can reach, and pass --ps",
+    )
 
 
 def _beside_driver(spark: SparkSession) -> Endpoint:

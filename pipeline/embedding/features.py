@@ -12,6 +12,9 @@ from psembed.runs.layout import FEATURE_MODEL, NAMES, Run
 from psembed.runs.report import Report
 from psembed.spark_jobs.engine.caching import kept
 from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.versions import (
+    distributed,
+)
 from psembed.spark_jobs.features import placing
 from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.vectors.run_vectors import with_key
@@ -62,7 +65,7 @@ def add_names(run: Run, names: DataFrame, report: Report) -> None:
     write_parquet(with_key(nodes).join(one_each, "key").drop("key"), run.folder / NAMES, floats=False)
     shown = [node for nodes in report.node_lists for node in nodes]
     listed = [{"id": str(node.id), "type": node.type} for node in shown]
-    asked = spark.createDataFrame(pa.Table.from_pylist(listed, pa.schema({"id": "string", "type": "string"})))
+    asked = distributed(spark, pa.Table.from_pylist(listed, pa.schema({"id": "string", "type": "string"})))
     stored = with_key(read_parquet(spark, run.folder / NAMES)).select("key", "name")
     found = {(row.id, row.type): row["name"] for row in with_key(asked).join(stored, "key").collect()}
     for node in shown:

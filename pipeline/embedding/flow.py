@@ -13,7 +13,7 @@ from rich.console import Console
 
 from psembed.errors import PsembedError, require
 from psembed.pipeline.algorithms import ALGORITHMS
-from psembed.pipeline.embedding.context import Context, open_context
+from psembed.pipeline.embedding.context import Context, open_context, require_tier
 from psembed.pipeline.embedding.features import add_features, add_names
 from psembed.pipeline.embedding.ingest import Request, ingest
 from psembed.pipeline.embedding.ranker import add_ranker
@@ -26,13 +26,15 @@ from psembed.pipeline.settings.algorithms import stored_config
 from psembed.pipeline.settings.schema import Settings
 from psembed.psserver.machine import release
 from psembed.runs import catalogue, integrity, locks, publish
+from psembed.runs.final_failures import failing_once
 from psembed.runs.layout import HOLDOUT, MANIFEST, PAGE, REPORT, Run, new_run_id, timestamp
 from psembed.runs.manifest import FORMAT, Manifest
 from psembed.runs.pruning import prune
 from psembed.runs.report import HistoryPoint, Report
 from psembed.runs.storage.leases import Lease
+from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.executors import check_shared
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.engine.parquet import read_parquet, write_tables
 from psembed.spark_jobs.engine.task_tables import as_frame
 from psembed.spark_jobs.refresh.inspection import NO_NODES, inspect, sample_share
@@ -47,8 +49,9 @@ def make_run(
 ) -> Run:
     """Claim the run's id, choose the run to follow, build this one, publish it, and prune."""
     run, began = Run(locate(spark, out), settings.run_id or new_run_id()), time.time()
+    require_tier(spark, settings)
     previous_run.data_time(settings, None, began)  # refuses a bad --data-time before any work
-    with locks.claimed(run) as claim:
+    with failing_once(run.out), locks.claimed(run) as claim:
         if run.has(MANIFEST):
             publish.finish(run, _require_same_run(run, request, settings))
         else:
@@ -157,7 +160,7 @@ def _build(
         metric=model.metric,
         vectors=model.vectors,
         command=request.command,
-        inputs=list(request.inputs),
+        inputs=request.stored_inputs,
         config=model.chosen,
         recipe=asdict(algorithm.recipe),
         inference=algorithm.inference,
@@ -199,8 +202,8 @@ def _require_same_run(run: Run, request: Request, settings: Settings) -> Manifes
     """The manifest of a run that is asked for again, unless the inputs or the settings differ from its own."""
     manifest = run.manifest()
     asked = (previous_run.inherit(settings, manifest.config) if request.refresh else settings).of_result()
-    asked = {"command": request.command, "inputs": list(request.inputs)} | asked
-    stored = manifest.as_dict() | manifest.config
+    asked = {"command": request.command, "inputs": request.stored_inputs} | asked
+    stored = manifest.as_dict() | manifest.config | {"inputs": list(map(without_secrets, manifest.inputs))}
     changed = [name for name, value in asked.items() if stored.get(name, value) != value]
     require(not changed, f"run {run.id} is published, and differs in: {', '.join(changed)}; choose another --run-id")
     integrity.require_whole(run, manifest)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import reduce
 from typing import Literal, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession
@@ -15,7 +14,9 @@ from psembed.pipeline.embedding.ranker import hold_out_for_ranker
 from psembed.pipeline.refresh.previous_run import PreviousRun, holdout_history, require_same_typing
 from psembed.pipeline.settings.schema import Settings
 from psembed.runs.report import InputSummary
+from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.tasks import union_of
 from psembed.spark_jobs.features.codes import NodeFeatures, describe, nodes_of, read_features
 from psembed.spark_jobs.ranker.holdout import Split
 from psembed.spark_jobs.refresh.holdout import HeldOut, hold_out
@@ -36,6 +37,10 @@ class Request(NamedTuple):
     @property
     def refresh(self) -> bool:
         return self.command == "refresh"
+
+    @property
+    def stored_inputs(self) -> list[str]:
+        return list(map(without_secrets, self.inputs))
 
 
 class Ingested(NamedTuple):
@@ -91,7 +96,7 @@ def ingest(
 def _names(spark: SparkSession, settings: Settings, features: NodeFeatures | None) -> DataFrame | None:
     of_nodes = read_node_names(spark, settings.nodes, settings.encoding) if settings.nodes else None
     given = [table for table in (of_nodes, features.names if features else None) if table is not None]
-    return reduce(DataFrame.union, given) if given else None
+    return union_of(given) if given else None
 
 
 def _describe(summary: InputSummary) -> list[str]:

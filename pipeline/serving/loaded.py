@@ -42,7 +42,7 @@ class _Query(NamedTuple):
 def load(
     out: str | os.PathLike[str], run_id: str | None = None, *, follow: float | None = None, recall: float = 0.95
 ) -> "LoadedRun":
-    """Read the live run in the local folder `out`, or the run `run_id`, into memory. It needs no Java.
+    """Read the live run in `out`, or the run `run_id`, into memory. It needs no Java.
 
     With `follow`, a thread looks for a newer live run every so many seconds, until `close`. A type of more than
     50,000 nodes gets an index that is tuned to find the share `recall` of an exact top ten; 1 searches exactly.

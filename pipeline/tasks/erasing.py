@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from functools import reduce
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -17,6 +16,10 @@ from psembed.runs.layout import Run
 from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.parquet import read_parquet
+from psembed.spark_jobs.engine.tasks import union_of
+from psembed.spark_jobs.engine.versions import (
+    distributed,
+)
 from psembed.spark_jobs.refresh.erasure import Erasure, names_node
 from psembed.spark_jobs.sources.id_lists import read_id_list
 
@@ -34,7 +37,7 @@ def erase(spark: SparkSession, out: Place, path: str, encoding: str, node_type: 
         left = found.unreadable | {one.run.id: integrity.damage(one.run, one.manifest) for one in found.entries}
         whole = [one for one in found.entries if not left[one.run.id]]
         require(whole, f"{out} holds no whole run to erase from; `psembed verify` says what is wrong")
-        known = reduce(DataFrame.union, (_ids_of(spark, one) for one in whole))
+        known = union_of(_ids_of(spark, one) for one in whole)
         listed = read_id_list(spark, path, encoding, known, strict=True)
         held.callback(listed.unpersist)
         ids = _with_type(listed, node_type, any(one.manifest.typed for one in whole), out)
@@ -92,7 +95,7 @@ def _plan(found: Entry, ids: DataFrame) -> list[Erasure]:
 
 def _warn_of_unknown(ids: DataFrame, tables: list[Erasure]) -> None:
     """An id that is spelt otherwise than in the runs would be taken for erased."""
-    unknown = ids.subtract(reduce(DataFrame.union, (table.found for table in tables)))
+    unknown = ids.subtract(union_of(table.found for table in tables))
     count, example = unknown.agg(F.count("*"), F.min(F.struct(*ids.columns))).collect()[0]
     if count:
         typed = f" with the type {example[1]!r}" if example[1] else ""
@@ -131,7 +134,7 @@ def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame) -> None:
 def _without(report: Report, ids: DataFrame) -> Report:
     lists = report.node_lists
     rows = [{"id": str(node.id), "type": node.type} for nodes in lists for node in nodes]
-    named = ids.sparkSession.createDataFrame(pa.Table.from_pylist(rows, pa.schema({"id": "string", "type": "string"})))
+    named = distributed(ids.sparkSession, pa.Table.from_pylist(rows, pa.schema({"id": "string", "type": "string"})))
     erased = set(map(tuple, named.join(ids, names_node(named, "id", "type"), "semi").collect()))
     for nodes in lists:
         nodes[:] = [node for node in nodes if (str(node.id), node.type) not in erased]

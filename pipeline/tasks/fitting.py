@@ -27,7 +27,7 @@ from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read
 from psembed.spark_jobs.classifiers.learner import Learner, TierAccess, TrainingData
 from psembed.spark_jobs.classifiers.preparation import ExampleCounts, Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.engine.results import require_new
 from psembed.spark_jobs.engine.tasks import slots
 from psembed.spark_jobs.vectors.run_vectors import RunVectors

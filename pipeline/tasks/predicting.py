@@ -15,7 +15,7 @@ from psembed.spark_jobs.classifiers import preparation
 from psembed.spark_jobs.classifiers.catalogue import learner_for
 from psembed.spark_jobs.classifiers.examples import Columns, open_examples, read_examples
 from psembed.spark_jobs.classifiers.scoring import probabilities
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 from psembed.spark_jobs.sources.accounting import measure
 from psembed.spark_jobs.sources.columns import column_list
 from psembed.spark_jobs.sources.table import Table

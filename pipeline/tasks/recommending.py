@@ -112,7 +112,7 @@ class _Recommendation:
         if ranker:
             found = ranker.top(sources.rows, candidates.rows, seen, top, wanted.recall, wanted.reasons, self._cached)
         else:
-            found = search.top(top, wanted.recall)
+            found = search.top(top, wanted.recall, measure=True)
         if popular is not None:
             found = found.unionByName(popular, allowMissingColumns=True)
         unwanted = [] if wanted.reasons else ["reason", "reason_type"]

@@ -28,7 +28,7 @@ def roll_back(out: Place, run_id: str | None, force: bool) -> Run:
         for later in found.entries[found.entries.index(target) + 1 :]:
             if later.status in ("live", "published"):
                 (later.run.folder / WITHDRAWN).replace(f"Rolled back to {target.run.id} at {timestamp(time.time())}.\n")
-        target.run.make_latest()
+        target.run.make_latest(turn)
         (target.run.folder / WITHDRAWN).remove()
     return target.run
 

@@ -11,6 +11,7 @@ from google.protobuf import json_format
 from psembed.errors import InputError, PsembedError, require
 from psembed.psserver.access import Access
 from psembed.psserver.coordinator.registry import Registry
+from psembed.psserver.coordinator.traffic import TrafficTotals
 from psembed.psserver.files import replace_text
 from psembed.psserver.serving import Endpoint, Service
 from psembed.psserver.wire.tier_pb2 import TierMap
@@ -88,6 +89,7 @@ def run_coordinator(
             "CloseJob": registry.close_job,
             "CreateStore": registry.create_store,
             "DropStore": registry.drop_store,
+            "Count": TrafficTotals().add,
         },
     )
     service.set_serving(True)

@@ -9,6 +9,21 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Traffic(_message.Message):
+    __slots__ = ("name", "bytes")
+    class BytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    bytes: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
 class Job(_message.Message):
     __slots__ = ("name", "lease_seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -1,17 +1,17 @@
-"""A `Place` is a file or a folder on any storage. The local kind is here, and Hadoop's is in `spark_jobs.engine`."""
+"""A `Place` is a file or a folder on any storage. The local kind is here; see `objects` and `engine.hadoop`."""
 
 import os
 import re
 import shutil
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -55,6 +55,12 @@ class Place(ABC):
     def replace(self, text: str) -> None:
         """Write a small file so that a reader finds the old one or the new one, whole."""
 
+    def replace_if_still(self, text: str, confirm: Callable[[], None]) -> bool:
+        """Call `confirm`, and then `replace`. Where the storage can tell, not if the file has changed meanwhile."""
+        confirm()
+        self.replace(text)
+        return True
+
     @abstractmethod
     def make_folder(self) -> None: ...
 
@@ -79,7 +85,16 @@ class DirectPlace(Place):
         """The same place, for a process that has another working folder."""
 
     @abstractmethod
-    def writing(self) -> AbstractContextManager[pa.NativeFile]: ...
+    def reading(self) -> AbstractContextManager[Any]:
+        """A binary file."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Any]: ...
+
+    def parquet_files(self) -> dict[Self, int]:
+        """Of a table's folder, with their sizes."""
+        sizes = sorted(self.sizes().items())
+        return {self / name: size for name, size in sizes if re.fullmatch(r"[^._/][^/]*\.parquet", name)}
 
 
 @dataclass(frozen=True)
@@ -92,9 +107,7 @@ class LocalPlace(DirectPlace):
     def of(cls, text: str | Path) -> Self:
         name = re.sub(r"^file:(//)?", "", str(text))
         local = name and not re.match(r"[\w+.-]+:/", name)
-        require(
-            local, f"'{text}' is not a local path or a file: URI; this command runs without Spark and takes no other"
-        )
+        require(local, f"'{text}' is not a local path or a file: URI, and this command cannot reach it without Spark")
         return cls(Path(name).expanduser())
 
     def __str__(self) -> str:
@@ -145,8 +158,11 @@ class LocalPlace(DirectPlace):
     def absolute(self) -> Self:
         return type(self)(self.path.absolute())
 
+    def reading(self) -> AbstractContextManager[Any]:
+        return pa.OSFile(os.fsencode(self.path))
+
     @contextmanager
-    def writing(self) -> Iterator[pa.NativeFile]:
+    def writing(self) -> Iterator[Any]:
         try:
             with self.path.open("wb") as file:
                 yield file

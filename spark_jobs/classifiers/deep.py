@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 from pyspark import TaskContext
+from pyspark.sql import functions as F
 
 from psembed.errors import DivergedError
 from psembed.learning.classifiers import descent
@@ -70,7 +71,8 @@ class Deep(Learner):
         if self._kind is FNN:
             machine = FactorisationMachine().fit(data)
             weights |= {name: machine[name] for name in ("input", "rows")}
-        most = min(data.workers, data.rows.rdd.getNumPartitions(), data.count // (BATCHES_A_WORKER * BATCH))
+        partitions = data.rows.select(F.spark_partition_id()).distinct().count()
+        most = min(data.workers, partitions, data.count // (BATCHES_A_WORKER * BATCH))
         layout, lanes = WeightRows(weights), max(1, most)
         servers = len(job.tier.status().map.servers)
         spec = weights_spec(len(layout.keys), lanes, servers, data.tier.replicas, data.tier.staleness)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -13,6 +12,7 @@ from pyspark.sql import types as T
 
 from psembed.errors import require
 from psembed.learning.features import MISSING
+from psembed.spark_jobs.engine.tasks import union_of
 from psembed.spark_jobs.sources.accounting import BAD, check_rows, measure, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list, find_column
 from psembed.spark_jobs.sources.failures import explained
@@ -86,7 +86,7 @@ def numeric_columns(tables: list[Table], names: list[str]) -> list[str]:
             mostly = 2 * F.count_if(text.rlike(_ANY_NUMBER)) > F.count_if(~F.lower(text).isin(MISSING))
             verdicts[key] = mostly & (F.count_if(text.rlike(r"^0[0-9]+$")) == 0)
         with explained(tables[0].name):
-            found = measure(reduce(DataFrame.union, parts), verdicts)
+            found = measure(union_of(parts), verdicts)
         numeric |= {name for position, name in enumerate(texts) if found[f"c{position}"]}
     return [name for name in names if name in numeric]
 

@@ -7,23 +7,27 @@ import subprocess
 import tempfile
 import time
 import uuid
+import zlib
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
 
 from psembed.errors import TierError, require
 from psembed.psserver.client.tier import Tier
 from psembed.psserver.launcher import local_capacity, spawn, wait_until_joined
-from psembed.psserver.machine import MACHINE, release
+from psembed.psserver.machine import MACHINE, free_memory, release, total_memory
 from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import SERVER_THREADS
 from psembed.psserver.transport import host_of
 from psembed.psserver.wire.tier_pb2 import Empty, MapReply, MapRequest
 from psembed.runs.storage.places import LocalPlace, Place
-from psembed.spark_jobs.engine.tasks import TierLink, run_tasks, runs_locally, slots
+from psembed.spark_jobs.engine.containers import Grant
+from psembed.spark_jobs.engine.tasks import TierLink, is_remote, run_tasks, runs_locally, slots
 
 REACH_SECONDS = 15.0
 ORPHANED_AFTER_SECONDS = 15.0  # long enough for the coordinator to be restarted
@@ -33,15 +37,16 @@ LAUNCH_ROUNDS = 5
 def check_release(spark: SparkSession) -> None:
     """Refuse executors that do not run this psembed. It also waits for those that are still registering."""
 
-    def installed(_: object) -> tuple[str, str]:  # refers to nothing of ours, which may not be there
+    def installed(_: object) -> list[str]:  # refers to nothing of ours, which may not be there
         import platform
         from importlib import metadata
 
-        return platform.node(), next((found.version for found in metadata.distributions(name="psembed")), "none")
+        return [platform.node(), next((found.version for found in metadata.distributions(name="psembed")), "none")]
 
     asked = 0
     while asked < (count := slots(spark)):
-        for host, found in spark.sparkContext.parallelize(range(count), count).map(installed).collect():
+        ask = F.udf(installed, "array<string>", useArrow=False)  # nor may Arrow be
+        for ((host, found),) in spark.range(0, count, 1, count).select(ask("id")).collect():
             require(
                 found == release(),
                 f"the driver runs psembed {release()}, and the executor on {host} has {found}; "
@@ -93,16 +98,42 @@ def capacity_for(spark: SparkSession, servers: int) -> int:
     """The memory that each of a job's own servers would have."""
     if runs_locally(spark):
         return local_capacity(servers, driver_heap(spark))
+    require(not is_remote(spark), "through Spark Connect a job has no servers of its own; pass --ps")
     check_release(spark)
-    hosts = dict(run_tasks(spark, slots(spark), lambda _: (MACHINE, local_capacity(1))))
-    return min(hosts.values()) // -(-servers // len(hosts))
+    grant = Grant.of(spark.sparkContext.getConf().get)
+    found = dict(
+        run_tasks(spark, slots(spark), lambda _: (Site(MACHINE, "", os.getcwd()), (free_memory(), total_memory())))
+    )
+    shares = deal_servers(dict.fromkeys(found, 0), servers)
+    return min(_capacity(site, shares, grant, *found[site]) for site in +shares)
 
 
 class Site(NamedTuple):
-    """Where tasks can see each other's files: a host, or one container on it."""
+    """One executor's container, or its folder on a host."""
 
     host: str
     scratch: str
+    folder: str
+
+    def locks(self, name: str) -> Path:
+        return Path(self.scratch, f"{name}-{zlib.crc32(os.fsencode(self.folder)):08x}")
+
+
+def deal_servers(running: Mapping[Site, int], more: int) -> Counter[Site]:
+    """How many each site should have: evenly over the containers, and among equals over the hosts."""
+    shares = Counter(dict(sorted(running.items())))
+    for _ in range(more):
+        hosts = Counter(site.host for site in shares.elements())
+        shares[min(shares, key=lambda site: (shares[site], hosts[site.host]))] += 1
+    return shares
+
+
+def _capacity(site: Site, shares: Counter[Site], grant: Grant, free: int, total: int) -> int:
+    """Of each server at `site`, on a machine with so much memory."""
+    if grant.spare is not None:
+        return grant.spare // shares[site]
+    beside = [count for other, count in shares.items() if other.host == site.host]
+    return max(0, min(free, total - grant.heap * len(beside))) // sum(beside)
 
 
 class ExecutorServers:
@@ -110,24 +141,31 @@ class ExecutorServers:
 
     def __init__(self, spark: SparkSession, link: TierLink, count: int) -> None:
         self._spark, self._link, self._count = spark, link, count
-        self._folder = f"psembed-servers-{uuid.uuid4().hex}"
+        self._name = f"psembed-servers-{uuid.uuid4().hex}"
 
     def ensure(self, tier: Tier) -> None:
-        """Start servers until the tier has enough, evenly over the hosts. Spark may not place a task on each."""
-        link, folder = self._link, self._folder
+        """Start servers until the tier has enough. Spark may not place a task on each executor."""
+        spark, link, name = self._spark, self._link, self._name
+        grant = Grant.of(spark.sparkContext.getConf().get)
         for _ in range(LAUNCH_ROUNDS):
-            running = Counter(host_of(server.name) for server in tier.status().map.servers)
-            if running.total() >= self._count:
+            if (missing := self._count - len(tier.status().map.servers)) <= 0:
                 return
-            sites = set(run_tasks(self._spark, slots(self._spark), lambda _: _site(link)))
-            hosts = {site.host: site for site in sorted(sites)}
-            wanted = Counter({host: running[host] for host in hosts})
-            for _ in range(self._count - running.total()):
-                wanted[min(wanted, key=wanted.__getitem__)] += 1
-            shares = {hosts[host]: share for host, share in wanted.items()}
-            run_tasks(self._spark, slots(self._spark), partial(_launch, link, folder, shares))
+            running = dict(run_tasks(spark, slots(spark), lambda _: (site := _site(link), _running(site.locks(name)))))
+            run_tasks(spark, slots(spark), partial(_launch, link, name, deal_servers(running, missing), grant))
         if not tier.status().map.servers:
             raise TierError("no server could be started on the executors' hosts")
+
+
+def _running(folder: Path) -> int:
+    """By the locks that the servers hold. Shared locks, so that tasks which count at once do not count each other."""
+    count = 0
+    for path in folder.glob("server-*"):
+        with path.open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                count += 1
+    return count
 
 
 def _site(link: TierLink) -> Site:
@@ -136,15 +174,15 @@ def _site(link: TierLink) -> Site:
         family, kind, _, _, target = socket.getaddrinfo(host_of(link.address), 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(target)
-            return Site(probe.getsockname()[0], tempfile.gettempdir())
+            return Site(probe.getsockname()[0], tempfile.gettempdir(), os.getcwd())
     except OSError as error:
         raise TierError(f"the executor on {MACHINE} cannot reach {link.address}: {error}") from None
 
 
-def _launch(link: TierLink, name: str, shares: dict[Site, int], _: int) -> None:
+def _launch(link: TierLink, name: str, shares: Counter[Site], grant: Grant, _: int) -> None:
     """Start those of this site's servers that are not running. Each holds a lock for as long as it lives."""
     site, started = _site(link), []
-    folder = Path(site.scratch, name)
+    folder = site.locks(name)
     for number in range(shares.get(site, 0)):
         folder.mkdir(0o700, exist_ok=True)
         with (folder / f"server-{number}").open("w") as lock:
@@ -154,7 +192,7 @@ def _launch(link: TierLink, name: str, shares: dict[Site, int], _: int) -> None:
                 continue
             arguments = {
                 "coordinator": link.address,
-                "capacity": local_capacity(shares[site]),
+                "capacity": max(1, _capacity(site, shares, grant, free_memory(), total_memory())),
                 "threads": SERVER_THREADS,
                 "orphaned_after": ORPHANED_AFTER_SECONDS,
             }

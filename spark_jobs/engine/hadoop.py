@@ -231,9 +231,8 @@ class HadoopPlace(Place):
         return type(self)(self._spark, self._files, path(folder, path(None, None, name)))
 
 
-def locate(spark: SparkSession, text: str | Path) -> Place:
+def through_hadoop(spark: SparkSession, text: str | Path) -> Place:
     """Resolve a path as Spark does: one with no scheme is on the cluster's default file system."""
-    require(str(text), "the output path is empty")
     with _failing(f"cannot write to {text}"):
         assert spark._jvm
         parse = spark._jvm.org.apache.hadoop.fs.Path

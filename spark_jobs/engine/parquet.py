@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
 
+from psembed.runs.storage.objects import ObjectPlace
 from psembed.runs.storage.places import DirectPlace, Place
-from psembed.spark_jobs.engine.task_files import MAX_FILE_BYTES, write_from_tasks
-from psembed.spark_jobs.engine.task_tables import AnyTable, TaskTable, as_frame
+from psembed.spark_jobs.engine.task_files import MAX_FILE_BYTES, read_in_tasks, write_by_value, write_from_tasks
+from psembed.spark_jobs.engine.task_tables import AnyTable, TaskTable, as_frame, as_task_table
 from psembed.spark_jobs.engine.tasks import task_errors
 
 ROW_BYTES = 64  # that a row's ids and numbers are taken to fit
@@ -41,6 +43,13 @@ def write_parquet(
     `one_file_for` is a column that `frame` is partitioned by. Each of its values gets a subfolder with a single file.
     `dim` is that of the vectors in a row, which holds up to three.
     """
+    if isinstance(folder, ObjectPlace):
+        with task_errors():
+            if one_file_for:
+                write_by_value(frame, folder, one_file_for)
+            else:
+                write_from_tasks({folder: as_task_table(frame)}, floats, append)
+        return
     options = {"compression": "none", "parquet.enable.dictionary": "false"} if floats else {}
     writer = frame.write.options(**options).mode("append" if append else "error")
     if one_file_for:
@@ -51,6 +60,10 @@ def write_parquet(
         writer.parquet(folder.uri)
 
 
-def read_parquet(spark: SparkSession, folder: Place) -> DataFrame:
+def read_parquet(spark: SparkSession, folder: Place, file_column: str | None = None) -> DataFrame:
+    """`file_column` is added, with the name of each row's file."""
+    if isinstance(folder, ObjectPlace):
+        return read_in_tasks(spark, folder, file_column)
     with task_errors():
-        return spark.read.options(**LITERAL_PATHS).parquet(folder.uri)
+        table = spark.read.options(**LITERAL_PATHS).parquet(folder.uri)
+    return table.withColumn(file_column, F.col("_metadata.file_name")) if file_column else table

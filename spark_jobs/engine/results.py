@@ -13,10 +13,11 @@ from pyspark.sql.types import NumericType
 
 from psembed.errors import require
 from psembed.psserver.files import replacing, scratch_beside
+from psembed.runs.storage.objects import ObjectPlace
 from psembed.runs.storage.places import LocalPlace, Place
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.parquet import write_parquet
-from psembed.spark_jobs.engine.tasks import task_errors
+from psembed.spark_jobs.engine.tasks import Batches, partition_number, run_on_partitions, task_errors
 from psembed.spark_jobs.sources.values import NUMBER
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,11 @@ def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:
         {name: F.regexp_replace(text, _FORMULA, "'$0") for name, text in texts.items()}
     )
     with task_errors():
-        (safe.toDF(*_header(frame.columns)) if header else safe).write.options(**_CSV).csv(folder.uri, header=header)
+        if isinstance(folder, ObjectPlace):
+            _write_lines(safe.select(F.to_csv(F.struct("*"), _CSV)), folder, _header_line(frame.columns))
+        else:
+            named = safe.toDF(*_header(frame.columns)) if header else safe
+            named.write.options(**_CSV).csv(folder.uri, header=header)
     if cells := seen.get["cells"]:
         log.warning("%s cells start like a formula, and were given a leading '; Parquet keeps them exact", f"{cells:,}")
 
@@ -78,11 +83,28 @@ def _header(columns: list[str]) -> list[str]:
     return [re.sub(_FORMULA, r"'\g<0>", name) for name in columns]
 
 
-def _join_parts(columns: list[str], parts: Path, file: Path) -> None:
+def _header_line(columns: list[str]) -> bytes:
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(_header(columns))
+    return header.getvalue().encode()
+
+
+def _write_lines(lines: DataFrame, folder: ObjectPlace, header: bytes) -> None:
+    """A file for each partition, which another attempt at its task replaces."""
+
+    def write(batches: Batches) -> None:
+        with (folder / f"part-{partition_number():05}.csv").writing() as file:
+            file.write(header)
+            for batch in batches:
+                file.write("".join(f"{line}\n" for line in batch[0].to_pylist()).encode())
+
+    run_on_partitions(lines, write)
+    (folder / "_SUCCESS").replace("")
+
+
+def _join_parts(columns: list[str], parts: Path, file: Path) -> None:
     with file.open("wb") as whole:
-        whole.write(header.getvalue().encode())
+        whole.write(_header_line(columns))
         for path in sorted(parts.glob("part-*")):
             with path.open("rb") as part:
                 shutil.copyfileobj(part, whole)

@@ -9,17 +9,22 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
+import pyspark
 from pyspark import SparkConf, SparkContext
-from pyspark.errors import PySparkRuntimeError
+from pyspark.errors import PySparkException, PySparkRuntimeError
 from pyspark.sql import SparkSession
 
-from psembed.errors import InputError
+from psembed.errors import InputError, TierError, require, require_extra
 from psembed.psserver.machine import total_memory
 from psembed.spark_jobs.engine import class_archive
+from psembed.spark_jobs.engine.containers import KEEP_EXECUTORS, is_dynamic
 from psembed.spark_jobs.engine.tasks import run_tasks
+from psembed.spark_jobs.engine.versions import SPARK_4
 
 APP_NAME = "psembed"  # of a session that psembed started
+CONNECT_SECONDS = 20.0
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
 SMALL_BYTES = 8 << 20  # of input, below which the optimising compiler costs more time than it saves
 SHORT_LIFE = "-XX:TieredStopAtLevel=1"  # turns that compiler off
@@ -52,10 +57,14 @@ def flags_for(inputs: Sequence[str]) -> list[str]:
     return [SHORT_LIFE] if small else []
 
 
-def start_spark(workers: int, *, verbose: bool = False, flags: Sequence[str] = ()) -> SparkSession:
-    """Start local Spark with one slot a worker, or join the session that spark-submit has set up."""
+def start_spark(
+    workers: int, *, verbose: bool = False, flags: Sequence[str] = (), remote: str | None = None
+) -> SparkSession:
+    """Connect to `remote`, or join the session that spark-submit has set up, or start local Spark with these slots."""
     for name in ("py4j", "DataFrameQueryContextLogger", "SQLQueryContextLogger"):
         logging.getLogger(name).disabled = not verbose
+    if remote := remote or os.environ.get("SPARK_REMOTE"):
+        return connect_to(remote)
     if "PYSPARK_GATEWAY_PORT" in os.environ:
         return _join_submitted(verbose)
     _require_java()
@@ -93,10 +102,38 @@ def heap_bytes() -> int:
 def _session(config: dict[str, str]) -> SparkSession:
     """A new SparkContext takes SIGINT over, with a handler that calls the JVM even in the middle of another call."""
     ours = signal.getsignal(signal.SIGINT)
-    SparkContext.getOrCreate(SparkConf().setAll(list(config.items())))
+    context = SparkContext.getOrCreate(SparkConf().setAll(list(config.items())))
     if signal.getsignal(signal.SIGINT) is not ours:
         signal.signal(signal.SIGINT, ours)
-    return SparkSession.builder.config(map=dict(config)).getOrCreate()
+    return SparkSession.builder.config(map=dict(config | _catalog(context))).getOrCreate()
+
+
+def _catalog(context: SparkContext) -> dict[str, str]:
+    """The cluster's metastore, if it has one. Unlike Spark's shells, a session looks there only when it is told to."""
+    jvm: Any = context._jvm
+    setting, loader = "spark.sql.catalogImplementation", jvm.java.lang.Thread.currentThread().getContextClassLoader()
+    needed = "hive-site.xml", "org/apache/spark/sql/hive/HiveExternalCatalog.class"
+    wanted = not (SparkSession.getActiveSession() or context.getConf().contains(setting))
+    return {setting: "hive"} if wanted and all(loader.getResource(name) is not None for name in needed) else {}
+
+
+def connect_to(url: str) -> SparkSession:
+    """A session of Spark Connect. The URL may hold a token, so no message repeats it."""
+    require(SPARK_4, f"Spark Connect needs pyspark 4 here, and this is {pyspark.__version__}")
+    for module in ("grpc_status", "zstandard"):
+        require_extra("Spark Connect", module, "connect")
+    import grpc
+    from pyspark.sql.connect.client import DefaultChannelBuilder
+
+    try:
+        builder = DefaultChannelBuilder(url)
+        with builder.toChannel() as channel:  # by itself, the session would try for ten minutes
+            grpc.channel_ready_future(channel).result(CONNECT_SECONDS)
+    except (PySparkException, ValueError):
+        raise InputError("--remote is not of the form sc://HOST:PORT, perhaps with /;KEY=VALUE after it") from None
+    except grpc.FutureTimeoutError:
+        raise TierError(f"no Spark Connect server answers at {builder.endpoint}") from None
+    return SparkSession.builder.remote(url).getOrCreate()
 
 
 def _start_workers(spark: SparkSession) -> None:
@@ -109,7 +146,9 @@ def _join_submitted(verbose: bool) -> SparkSession:
     """The master and the config are the submitter's, whose settings come before our few defaults."""
     SparkContext._ensure_initialized()
     given, defaults = SparkConf(), _CHEAP_QUERIES | ({} if verbose else {"spark.log.level": "OFF"})
-    return _session({key: value for key, value in defaults.items() if not given.contains(key)})
+    config = {key: value for key, value in defaults.items() if not given.contains(key)}
+    # The job's servers and its cached graph live on executors that have no task at times.
+    return _session(config | (KEEP_EXECUTORS if is_dynamic(given.get) else {}))
 
 
 @contextmanager

@@ -4,16 +4,19 @@ import math
 import os
 import pickle
 import re
-from collections import Counter
+import time
+import uuid
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, reduce
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 from py4j.protocol import Py4JJavaError
-from pyspark import AccumulatorParam
+from pyspark import TaskContext
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -21,43 +24,44 @@ from pyspark.sql import functions as F
 from psembed import errors
 from psembed.psserver.access import OPEN, Access
 from psembed.psserver.client.tier import Tier
+from psembed.psserver.wire.tier_pb2 import Traffic
 from psembed.spark_jobs.engine.storage_errors import storage_error_in_job
 
 T = TypeVar("T")
 Batches = Iterator[pa.RecordBatch]
 
+COUNT_SECONDS = 2.0
+SLOTS_SECONDS = 30.0  # for which a Spark Connect session's slots are not counted again
 ROWS_FOR_A_CORE = 50_000  # fewer are dealt with sooner than a second task starts
 _ARROW_TYPES = {"long": "int64", "int": "int32", "boolean": "bool"}
+_counted_slots = WeakKeyDictionary[SparkSession, tuple[float, int]]()
 _OUR_ERROR = re.compile(rf"^\s*{re.escape(errors.__name__)}\.(\w+): (.*)$", re.MULTILINE)
-
-
-class _Tally(AccumulatorParam):
-    def zero(self, value: Counter[str]) -> Counter[str]:
-        return Counter()
-
-    def addInPlace(self, value1: Counter[str], value2: Counter[str]) -> Counter[str]:
-        return value1 + value2
 
 
 class TierLink:
     """What a task's closure carries in place of a connection, since channels do not survive Spark's fork."""
 
-    def __init__(self, spark: SparkSession, address: str, timeout: float, access: Access = OPEN) -> None:
+    def __init__(self, address: str, timeout: float, access: Access = OPEN) -> None:
         self.address, self._timeout, self.access = address, timeout, access
-        self._traffic = spark.sparkContext.accumulator(Counter[str](), _Tally())
+        self._name = uuid.uuid4().hex
 
     @contextmanager
     def connect(self) -> Iterator[Tier]:
         with Tier(self.address, self._timeout, self.access) as tier:
-            try:
-                yield tier
-            finally:
-                self._traffic.add(tier.peers.traffic)
+            yield tier
+            self._count(tier, tier.peers.traffic)
 
-    @property
-    def traffic(self) -> Counter[str]:
-        """The message bytes of each method, both ways, over the connections that have closed. Driver only."""
-        return Counter(self._traffic.value)
+    def traffic(self, tier: Tier) -> Counter[str]:
+        """The message bytes of each method, both ways, over the connections whose work is done."""
+        return self._count(tier, Counter())
+
+    def _count(self, tier: Tier, moved: Counter[str]) -> Counter[str]:
+        """The figures are only for the report, so no work waits for a coordinator that is away."""
+        with suppress(errors.TierError):
+            request = Traffic(name=self._name, bytes=moved)
+            total = tier.peers.call(self.address, "Coordinator/Count", request, Traffic, COUNT_SECONDS)
+            return Counter(dict(total.bytes))
+        return Counter()
 
 
 @contextmanager
@@ -82,19 +86,19 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
 
     def task(batches: Batches) -> Batches:
         result: Any
+        if partitions is not None and partition_number() not in partitions:
+            deque(batches, 0)
+            return
         try:
             result = work(batches)
         except errors.PsembedError as error:
             result = error
-        for _ in batches:  # Spark reuses only a worker that has read all its input
-            pass
+        deque(batches, 0)  # Spark reuses only a worker that has read all its input
         yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(result)]})
 
-    mapped = frame.mapInArrow(task, "result binary")
-    if partitions is None:
-        rows = mapped.collect()
-    else:
-        rows = frame.sparkSession.sparkContext.runJob(mapped.rdd, iter, list(partitions))
+    if partitions is not None:
+        frame = frame.where(F.spark_partition_id().between(partitions[0], partitions[-1]))
+    rows = frame.mapInArrow(task, "result binary").collect()
     results = [pickle.loads(row.result) for row in rows]
     for result in results:
         if isinstance(result, errors.PsembedError):
@@ -102,9 +106,20 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
     return results
 
 
+def partition_number() -> int:
+    """Of the task that calls it."""
+    context = TaskContext.get()
+    assert context
+    return context.partitionId()
+
+
 def run_tasks(spark: SparkSession, count: int, work: Callable[[int], T]) -> list[T]:
     """Run work(0) .. work(count - 1), each as a Spark task."""
     return run_on_partitions(spark.range(0, count, 1, count), lambda batches: work(next(batches)[0][0].as_py()))
+
+
+def union_of(frames: Iterable[DataFrame]) -> DataFrame:
+    return reduce(lambda rows, more: rows.union(more), frames)
 
 
 def arrow_schema(fields: str) -> pa.Schema:
@@ -147,11 +162,21 @@ def number_array(numbers: Iterable[int]) -> Column:
 
 
 def slots(spark: SparkSession) -> int:
-    """The tasks that can run at once now. `defaultParallelism` is only a setting, and may be anything."""
-    context = spark.sparkContext._jsc.sc()
-    return max(1, context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+    """The tasks that can run at once now. Spark Connect shows only `defaultParallelism`, which is a setting."""
+    if not is_remote(spark):
+        context = spark.sparkContext._jsc.sc()
+        return max(1, context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+    if time.monotonic() >= _counted_slots.get(spark, (0, 0))[0]:
+        last = spark.range(1 << 16).select(F.spark_partition_id().alias("n")).agg(F.max("n")).collect()[0][0]
+        _counted_slots[spark] = time.monotonic() + SLOTS_SECONDS, last + 1
+    return _counted_slots[spark][1]
+
+
+def is_remote(spark: SparkSession) -> bool:
+    """Whether it is a session of Spark Connect, with no JVM beside this process."""
+    return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
 def runs_locally(spark: SparkSession) -> bool:
     """Whether tasks run in the driver's own JVM, and so on its machine and in its environment."""
-    return str(spark.sparkContext.master).partition("[")[0] == "local"
+    return not is_remote(spark) and str(spark.sparkContext.master).partition("[")[0] == "local"

@@ -10,6 +10,10 @@ from pyspark.sql import functions as F
 
 from psembed.errors import require
 from psembed.learning.metrics import non_edges
+from psembed.spark_jobs.engine.versions import (
+    collected,
+    distributed,
+)
 from psembed.spark_jobs.evaluation.nodes import matrix, sample_size
 from psembed.spark_jobs.evaluation.split import ordered
 from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
@@ -90,7 +94,7 @@ def _test_edges(pairs: DataFrame, nodes: DataFrame, limit: int, seed: int) -> tu
         f"and {total - trained - left:,} have a node that it lacks; `psembed split` holds edges out before training",
     )
     order = F.xxhash64(F.lit(seed), "first", "second", F.lit("sample"))
-    sample = edges.where(usable).orderBy(order).limit(limit).select("src", "dst").toArrow()
+    sample = collected(edges.where(usable).orderBy(order).limit(limit).select("src", "dst"))
     counts = {"test_edges": total, "trained_on": trained, "unknown_node": total - trained - left}
     return np.c_[sample["src"].to_numpy(), sample["dst"].to_numpy()], counts | {"sampled": len(sample)}
 
@@ -100,19 +104,19 @@ def _pool(run: RunVectors, nodes: DataFrame, ends: np.ndarray, seed: int) -> pa.
     draw = F.pmod(F.xxhash64(F.lit(seed), "node"), _DRAWS)
     sizes = nodes.groupBy("type").agg(F.count("*").alias("size"), F.min(draw).alias("lowest"))
     quota = sample_size(run) / sizes.count()
-    wanted = nodes.sparkSession.createDataFrame(pa.table({"node": np.unique(ends)})).withColumn("end", F.lit(True))
+    wanted = distributed(nodes.sparkSession, pa.table({"node": np.unique(ends)})).withColumn("end", F.lit(True))
     drawn = draw <= F.greatest("lowest", _DRAWS * quota / F.col("size"))
     marked = nodes.join(F.broadcast(sizes), "type").join(F.broadcast(wanted), "node", "left")
     chosen = marked.withColumn("drawn", drawn).where("drawn or end")
     vectors = run.table.select(node_hash().alias("node"), *set(run.pair))
-    return vectors.join(F.broadcast(chosen), "node").toArrow().sort_by("node")
+    return collected(vectors.join(F.broadcast(chosen), "node")).sort_by("node")
 
 
 def _are_edges(pairs: DataFrame, tried: np.ndarray, directed: bool) -> np.ndarray:
     """For each pair of hashes in the last axis, whether it is a training edge or a test edge."""
     flat = tried.reshape(-1, 2)
-    asked = pairs.sparkSession.createDataFrame(pa.table({"at": np.arange(len(flat)), "a": flat[:, 0], "b": flat[:, 1]}))
+    asked = distributed(pairs.sparkSession, pa.table({"at": np.arange(len(flat)), "a": flat[:, 0], "b": flat[:, 1]}))
     found = asked.select("at", *ordered(asked["a"], asked["b"], directed)).join(pairs, ["first", "second"], "semi")
     taken = np.zeros(len(flat), bool)
-    taken[found.select("at").toArrow()["at"].to_numpy()] = True
+    taken[collected(found.select("at"))["at"].to_numpy()] = True
     return taken.reshape(tried.shape[:-1])

@@ -11,6 +11,9 @@ from pyspark.sql import functions as F
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from psembed.errors import require
+from psembed.spark_jobs.engine.versions import (
+    collected,
+)
 from psembed.spark_jobs.sources.labels import read_labels
 from psembed.spark_jobs.vectors.columns import float_matrix
 from psembed.spark_jobs.vectors.run_vectors import RunVectors
@@ -60,7 +63,7 @@ def read_labelled(run: RunVectors, name: str, encoding: str, node_type: str | No
         total, found, rows = joined.agg(F.count_distinct(*key), F.count("vector"), F.count("*")).collect()[0]
         require(total == rows, f"{name}: some ids name nodes of several types; pass --type, or add a column named type")
         filled = joined.withColumn("vector", F.coalesce("vector", F.array_repeat(F.lit(0).cast("float"), run.dim)))
-        sample = filled.orderBy(F.xxhash64(F.lit(seed), *key)).limit(sample_size(run)).toArrow()
+        sample = collected(filled.orderBy(F.xxhash64(F.lit(seed), *key)).limit(sample_size(run)))
     finally:
         joined.unpersist()
     sample = sample.sort_by([(column, "ascending") for column in key])

@@ -12,6 +12,10 @@ from pyspark.sql import functions as F
 
 from psembed.learning.metrics.ranking import TopScores, top_scores
 from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.versions import (
+    collected,
+    distributed,
+)
 from psembed.spark_jobs.evaluation.baselines import Baselines
 from psembed.spark_jobs.vectors.run_vectors import node_hash
 
@@ -84,10 +88,10 @@ class RankingTest:
     def _draw_sources(self) -> None:
         counts = self._wanted.groupBy("key", F.col("src").alias("id")).count()
         order, size = F.xxhash64(F.lit(self._seed), "key"), min(MAX_SOURCES, max(1, MAX_PICKS // self._top))
-        self._sample: pa.Table = counts.orderBy(order).limit(size).toArrow().sort_by("key")
+        self._sample: pa.Table = collected(counts.orderBy(order).limit(size)).sort_by("key")
         self.sampled = len(self._sample)
         self._total = counts.count() if self.sampled == size else self.sampled
-        sample = self._edges.sparkSession.createDataFrame(self._sample)
+        sample = distributed(self._edges.sparkSession, self._sample)
         self.sources = sample.select("key", "id", F.lit(self.of).cast("string").alias("type"))
         self.seen = self._cache(self._edges.join(F.broadcast(self.sources), "key", "left_semi").select(PAIR))
 
@@ -112,7 +116,9 @@ class RankingTest:
 
     def _score(self, picks: DataFrame, candidates: int) -> TopScores:
         picks = picks.where(F.col("rank") <= self._top).join(self._candidates, "other", "left_semi")
-        marked = picks.join(self._wanted, PAIR, "left").select(*PAIR, "rank", F.isnotnull("src").alias("hit")).toArrow()
+        marked = collected(
+            picks.join(self._wanted, PAIR, "left").select(*PAIR, "rank", F.isnotnull("src").alias("hit"))
+        )
         hits = np.zeros((self.sampled, self._top), bool)
         rows = np.searchsorted(self._sample["key"].to_numpy(), marked["key"].to_numpy())
         hits[rows, marked["rank"].to_numpy() - 1] = marked["hit"].to_numpy()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from psembed.errors import InputError, require
 from psembed.learning.features.encoder import Cells, Encoder
 from psembed.runs.report import FeatureFigures
 from psembed.spark_jobs.engine.caching import kept
-from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions, task_errors
+from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions, task_errors, union_of
 from psembed.spark_jobs.sources.features import MOST_ROWS, FeatureTable, read_feature_table
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.vectors.columns import binary_column
@@ -106,8 +106,8 @@ def read_features(
             parts.append(codes.select("id", "type", node_hash().alias("key"), "code"))
         if table.has_names:
             names.append(table.rows.select("id", "type", "name"))
-    every_name = reduce(DataFrame.union, names) if names else None
-    return NodeFeatures(reduce(DataFrame.union, parts), every_name, fitted, figures, cached)
+    every_name = union_of(names) if names else None
+    return NodeFeatures(union_of(parts), every_name, fitted, figures, cached)
 
 
 def describe(figures: FeatureFigures) -> list[str]:

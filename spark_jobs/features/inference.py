@@ -1,7 +1,7 @@
 """Vectors for the nodes that a run lacks, in Spark. A task gets each new node with its neighbours' vectors."""
 
 from contextlib import ExitStack
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,10 @@ from psembed.learning.features import WIDTH
 from psembed.learning.inference import MOST_EDGES, Placer, Ties, sample_size
 from psembed.learning.ranker.lists import Lists
 from psembed.spark_jobs.engine.caching import kept
-from psembed.spark_jobs.engine.tasks import Batches
+from psembed.spark_jobs.engine.tasks import Batches, union_of
+from psembed.spark_jobs.engine.versions import (
+    collected,
+)
 from psembed.spark_jobs.graph.build import MERGES
 from psembed.spark_jobs.vectors.columns import float_matrix, optional_matrix, vector_column
 from psembed.spark_jobs.vectors.run_vectors import RunVectors, node_hash
@@ -26,7 +29,7 @@ def samples_of(run: RunVectors) -> dict[str | None, np.ndarray]:
     """As `Placer` takes them."""
     text, size = F.col("id").cast("string"), sample_size(len(run.counts))
     place = F.row_number().over(Window.partitionBy("type").orderBy(F.crc32(text.cast("binary")), text))
-    rows = run.table.select("type", "vector", place.alias("place")).where(F.col("place") <= size).toArrow()
+    rows = collected(run.table.select("type", "vector", place.alias("place")).where(F.col("place") <= size))
     rows = rows.sort_by("place")
     vectors, types = float_matrix(rows["vector"]), rows["type"].to_numpy()
     return {kind: vectors[types == kind] for kind in run.counts}
@@ -64,7 +67,7 @@ def place(placer: Placer, nodes: DataFrame, arcs: DataFrame | None, known: DataF
 
     spread(known)
     spread(add(nodes.where("code is not null").withColumn("ties", F.lit(None).cast("array<int>"))))
-    return reduce(DataFrame.union, parts)
+    return union_of(parts)
 
 
 def _ties(nodes: DataFrame, arcs: DataFrame, known: DataFrame, columns: list[str]) -> DataFrame:

@@ -10,13 +10,16 @@ from pyspark.sql.types import DataType
 
 from psembed.learning.features.predictor import Layer, Predictor
 from psembed.spark_jobs.engine.tasks import Batches
+from psembed.spark_jobs.engine.versions import (
+    try_cast,
+)
 from psembed.spark_jobs.features.codes import NodeFeatures
 from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, float_matrix, vector_column
 
 
 def as_id(kind: DataType) -> Column:
     """The text in `id` as an id of this type, or null if it is none, or would be spelt otherwise."""
-    cast = F.col("id").try_cast(kind)
+    cast = try_cast(F.col("id"), kind)
     return F.when(cast.cast("string") == F.col("id"), cast)
 
 

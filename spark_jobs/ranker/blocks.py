@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import cast
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
-from pyspark.sql.types import StructType
 
-from psembed.spark_jobs.engine.tasks import one_partition_each, partitions_for
+from psembed.spark_jobs.engine.tasks import Batches, one_partition_each, partitions_for
+from psembed.spark_jobs.engine.versions import parsed_schema
 
 
 class Blocks:
@@ -35,13 +35,25 @@ class Blocks:
         `named_by` is a cheaper frame than `rows` that has the same keys and those arrays.
         """
         needed = (named_by or rows).select(self._block.alias("asker"), F.explode(named).alias("key")).distinct()
-        own = rows.withColumn("block", self._block).repartition(self._count, "block")
-        theirs = table.join(needed, "key").repartition(self._count, "asker")
+        own, theirs = (
+            rows.withColumn("block", self._block),
+            table.join(needed, "key").withColumnRenamed("asker", "block"),
+        )
+        names = [[name for name in side.columns if name != "block"] for side in (own, theirs)]
+        left, right = (
+            side.select("block", F.lit(n).alias("side"), *(F.col(name).alias(f"{name}_{n}") for name in names[n]))
+            for n, side in enumerate([own, theirs])
+        )
+        promised = to_arrow_schema(parsed_schema(rows.sparkSession, schema))
 
-        promised = to_arrow_schema(cast(StructType, StructType.fromDDL(schema)))
+        def task(batches: Batches) -> Batches:
+            sides: list[list[pa.RecordBatch]] = [[], []]
+            for batch in batches:
+                for n, held in enumerate(sides):
+                    part = batch.select([f"{name}_{n}" for name in names[n]]).rename_columns(names[n])
+                    held.append(part.filter(pc.equal(batch["side"], n)))
+            if any(map(len, sides[0])):
+                yield from work(*(pa.Table.from_batches(held) for held in sides)).cast(promised).to_batches()
 
-        def task(left: pa.Table, right: pa.Table) -> pa.Table:
-            return work(left.drop_columns("block"), right).cast(promised)
-
-        own, theirs = (side.toDF(*side.columns) for side in (own, theirs))  # or Spark confuses columns of one origin
-        return own.groupBy("block").cogroup(theirs.groupBy("asker")).applyInArrow(task, schema)
+        both = left.unionByName(right, allowMissingColumns=True).repartition(self._count, "block")
+        return both.mapInArrow(task, schema)

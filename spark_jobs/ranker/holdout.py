@@ -10,6 +10,10 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.versions import (
+    collected,
+    distributed,
+)
 from psembed.spark_jobs.graph.build import MERGES
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.vectors.run_vectors import node_hash
@@ -49,16 +53,16 @@ def hold_out(
     edges = kept(edges.withColumns({"pair": pair, "key": ends[0], "other": ends[1]}), cached)
     links = edges.groupBy("pair").agg(F.min("time").alias("time"))
     wanted = min(MOST_EDGES, int(SHARE * edges.count()))
-    drawn = links.orderBy(F.desc("time"), "pair").limit(wanted if wanted >= FEWEST_EDGES else 0).toArrow()
+    drawn = collected(links.orderBy(F.desc("time"), "pair").limit(wanted if wanted >= FEWEST_EDGES else 0))
     held, cut = np.zeros((0, 4), np.int64), None
     if len(drawn):
-        listed = F.broadcast(table.rows.sparkSession.createDataFrame(drawn.select(["pair"])))
+        listed = F.broadcast(distributed(table.rows.sparkSession, drawn.select(["pair"])))
         rest, chosen = edges.join(listed, "pair", "anti"), edges.join(listed, "pair", "semi")
         if trained is not None:
             chosen = chosen.join(trained.select(pair.alias("pair")).join(listed, "pair", "semi"), "pair", "anti")
         held, cut = _anchored(chosen, rest), drawn["time"][-1].as_py()
     pairs, count = np.unique(held[:, 0]), int(held[:, 3].sum())
-    listed = F.broadcast(table.rows.sparkSession.createDataFrame(pa.table({"held": pairs})))
+    listed = F.broadcast(distributed(table.rows.sparkSession, pa.table({"held": pairs})))
     marked = edges.join(listed, F.col("pair") == F.col("held"), "left").withColumn("held_out", F.isnotnull("held"))
     split = Split(marked.drop("pair", "key", "other", "rows", "held"), len(pairs), cut)
     if not count:
@@ -75,8 +79,8 @@ def _pair(directed: bool) -> Column:
 def _anchored(chosen: DataFrame, rest: DataFrame) -> np.ndarray:
     """Rows of (pair, source, destination, input rows), for the chosen edges whose ends have others among the rest."""
     found = np.column_stack(
-        [each.to_numpy() for each in chosen.select("pair", "key", "other", "rows").toArrow().columns]
+        [each.to_numpy() for each in collected(chosen.select("pair", "key", "other", "rows")).columns]
     )
-    ends = F.broadcast(rest.sparkSession.createDataFrame(pa.table({"node": np.unique(found[:, 1:3])})))
+    ends = F.broadcast(distributed(rest.sparkSession, pa.table({"node": np.unique(found[:, 1:3])})))
     others = rest.select(F.explode(F.array("key", "other")).alias("node")).join(ends, "node", "semi").distinct()
-    return found[np.isin(found[:, 1:3], others.toArrow()["node"].to_numpy()).all(axis=1)]
+    return found[np.isin(found[:, 1:3], collected(others)["node"].to_numpy()).all(axis=1)]

@@ -23,7 +23,7 @@ class Erasure:
 
     def __init__(self, run_folder: Place, name: str, ids: DataFrame) -> None:
         self._name = name
-        table = read_parquet(ids.sparkSession, run_folder / name).withColumn("file", F.col("_metadata.file_name"))
+        table = read_parquet(ids.sparkSession, run_folder / name, "file")
         matches = [names_node(table, *columns) for columns in _NODE_COLUMNS.items() if columns[0] in table.columns]
         self._rest = reduce(lambda rest, match: rest.join(ids, match, "anti"), matches, table)
         self.found = ids.join(table, matches[0], "semi")  # of no use once the files are replaced

@@ -12,6 +12,10 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from psembed.runs.manifest import Record
+from psembed.spark_jobs.engine.versions import (
+    collected,
+    distributed,
+)
 from psembed.spark_jobs.graph.numbering import key_hash, node_key
 from psembed.spark_jobs.sources.edges import EdgeTable
 
@@ -109,9 +113,9 @@ def _pair(one: Column, other: Column) -> Column:
 
 
 def _listed(beside: DataFrame, **columns: np.ndarray) -> DataFrame:
-    return F.broadcast(beside.sparkSession.createDataFrame(pa.table(columns)))
+    return F.broadcast(distributed(beside.sparkSession, pa.table(columns)))
 
 
 def _matrix(frame: DataFrame) -> np.ndarray:
     """A bounded result, all of whose columns are long."""
-    return np.column_stack([column.to_numpy() for column in frame.toArrow().columns])
+    return np.column_stack([column.to_numpy() for column in collected(frame).columns])

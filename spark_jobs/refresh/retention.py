@@ -7,6 +7,10 @@ from pyspark.sql import functions as F
 
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.versions import (
+    nullable,
+    try_cast,
+)
 
 TABLES = "embeddings", "state"
 
@@ -37,7 +41,7 @@ def retain_departed(folder: Place, previous: Place, spark: SparkSession, refresh
     both = state.select(text_key(state), "absent").join(current, "text_key", "full")
     text, id_type = F.col("text_key")["id"], tables["embeddings"].schema["id"].dataType
     absent, gone = F.col("absent"), F.col("present").isNull()
-    stays = gone & (absent < refreshes) & (text.try_cast(id_type).cast("string") == text)
+    stays = gone & (absent < refreshes) & (try_cast(text, id_type).cast("string") == text)
     counts = both.agg(*map(F.count_if, (absent == 0, absent.isNull(), gone & (absent == 0), stays)))
     turnover = Turnover(*counts.collect()[0])
     if turnover.retained:
@@ -45,7 +49,7 @@ def retain_departed(folder: Place, previous: Place, spark: SparkSession, refresh
         for name, own in reversed(tables.items()):  # `staying` reads the embeddings, so those change last
             old = read_parquet(spark, previous / name)
             values = {column: F.col(column) for column in old.columns} | {"id": text, "absent": F.col("absence")}
-            columns = [values.get(f.name, F.lit(None)).cast(f.dataType).alias(f.name) for f in own.schema.toNullable()]
+            columns = [values.get(f.name, F.lit(None)).cast(nullable(f.dataType)).alias(f.name) for f in own.schema]
             rows = old.select("*", text_key(old)).join(staying, "text_key").select(columns)
             write_parquet(rows, folder / name, append=True)
     return turnover

@@ -7,6 +7,9 @@ from pyspark.sql import functions as F
 
 from psembed.errors import InputError
 from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.versions import (
+    try_cast,
+)
 from psembed.spark_jobs.evaluation.baselines import Baselines
 from psembed.spark_jobs.search.neighbours import Side
 from psembed.spark_jobs.vectors.run_vectors import node_hash
@@ -28,7 +31,7 @@ class ListedNodes:
         """The `src`, `src_type` and `key` of the ids that match no node. They get the side's type if it has but one."""
         kind, types = self._side.schema["id"].dataType, self._side.select("type").distinct().take(2)
         only = F.lit(types[0][0] if len(types) == 1 else None)
-        rows = self._unknown.withColumns({"src": F.col("name").try_cast(kind), "src_type": F.coalesce("kind", only)})
+        rows = self._unknown.withColumns({"src": try_cast(F.col("name"), kind), "src_type": F.coalesce("kind", only)})
         for odd in rows.where(~F.col("src").cast("string").eqNullSafe(F.col("name"))).take(1):
             raise InputError(f"{name}: {odd.name[:60]!r} cannot be an id of this run, whose ids are integers")
         return rows.select("src", "src_type", node_hash("src", "src_type").alias("key")).distinct()

@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple, Self
 
-from pyspark.sql import DataFrame, Window
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame, Observation, Window
 from pyspark.sql import functions as F
 
 from psembed.learning.search.shard import Search
@@ -42,25 +44,26 @@ class Neighbours:
         self._spark = queries.rows.sparkSession
         self._shards = math.ceil(candidates.size * (4 * dim + ROW_BYTES) / SHARD_BYTES)
         self._blocks = max(1, min(math.ceil(slots(self._spark) / self._shards), queries.size // INDEXED_QUERIES))
-        self._recall_sum, self._measured = (self._spark.sparkContext.accumulator(0.0) for _ in range(2))
+        self._measured: Observation | None = None
 
     @property
     def measured_recall(self) -> float | None:
         """Once the result is computed: the share of the exact top that approximate tasks found, if there were any."""
-        return self._recall_sum.value / self._measured.value if self._measured.value else None
+        return self._measured.get.get("recall") if self._measured else None
 
-    def top(self, top: int, recall: float) -> DataFrame:
-        """`src`, `src_type`, `rank`, `dst`, `dst_type` and `score`."""
-        tasks, recall_sum, measured = self._shards * self._blocks, self._recall_sum, self._measured
+    def top(self, top: int, recall: float, measure: bool = False) -> DataFrame:
+        """`src`, `src_type`, `rank`, `dst`, `dst_type` and `score`. To `measure`, an action must compute it all."""
+        tasks = self._shards * self._blocks
         indexed = self._candidates.size / self._shards >= INDEXED_CANDIDATES and self._queries.size >= INDEXED_QUERIES
         search = Search(top, self._cosine, recall if indexed else 1)
 
-        def count(found: float) -> None:
-            recall_sum.add(found)
-            measured.add(1)
-
         def task(batches: Batches) -> Batches:
-            yield from search(batches, count)
+            measured: list[float] = []
+            for rows in search(batches, measured.append):
+                recalls = np.full(len(rows), np.nan)  # the task's own goes with one of its rows
+                if measured and len(rows):
+                    recalls[0] = measured.pop()
+                yield rows.append_column("recall", pa.array(recalls, from_pandas=True))
             for _ in batches:  # those of an empty shard
                 pass
 
@@ -73,8 +76,14 @@ class Neighbours:
             .repartition(tasks, "task")
             .sortWithinPartitions("order")
             .select("id", "type", "key", "vector", "seen")
-            .mapInArrow(task, f"src {kind}, src_type string, rank int, dst {kind}, dst_type string, score float")
+            .mapInArrow(
+                task, f"src {kind}, src_type string, rank int, dst {kind}, dst_type string, score float, recall double"
+            )
         )
+        if measure and indexed and recall < 1:
+            self._measured = Observation()
+            found = found.observe(self._measured, F.avg("recall").alias("recall"))
+        found = found.drop("recall")
         if self._shards > 1:
             order = Window.partitionBy("src", "src_type").orderBy(F.desc("score"), "dst", "dst_type")
             found = found.withColumn("rank", F.row_number().over(order)).where(F.col("rank") <= top)

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, Observation
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine.tasks import union_of
+from psembed.spark_jobs.engine.versions import (
+    decodable,
+)
 from psembed.spark_jobs.sources.failures import explained
 from psembed.spark_jobs.sources.lines import ENCODING_ADVICE
 from psembed.spark_jobs.sources.table import Field, Table, joint_name
@@ -80,7 +83,7 @@ def with_verdict(
     """The `values` of each row, its first `verdict`, and as `example` the text of a bad row or its `shown` fields."""
     rows = table.frame.withColumns(dict(values)).withColumn("verdict", F.coalesce("verdict", *verdicts))
     cells = [F.coalesce(F.col(field.key).cast("string"), F.lit("null")) for field in shown or table.fields[:20]]
-    text = F.substring(F.make_valid_utf8(F.col("line") if table.text else F.concat_ws(",", *cells)), 1, 100)
+    text = F.substring(decodable(F.col("line") if table.text else F.concat_ws(",", *cells)), 1, 100)
     example = F.when(F.expr(f"verdict not in {NOT_ROWS + LEFT_OUT}"), F.struct("file", text.alias("text")))
     return rows.select(*values, "verdict", example.alias("example"))
 
@@ -105,7 +108,7 @@ def check_rows(
     with explained(name), ExitStack() as cached:
         parts = [parse(table) for table in tables]
         require(len({len(part.columns) for part in parts}) == 1, f"{name}: only some of the inputs give node types")
-        rows = reduce(DataFrame.union, parts)
+        rows = union_of(parts)
         if cache:
             cached.callback(rows.persist().unpersist)
         values = measure(rows, {"counts": F.expr(f"concat_ws(' ', {tally})"), **(measures or {})})

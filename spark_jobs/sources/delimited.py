@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from psembed.spark_jobs.engine import versions
 from psembed.spark_jobs.sources.dialect import DELIMITERS, SAMPLE_ROWS, SPACED_FIELD, SPACES, Dialect, records, split
 from psembed.spark_jobs.sources.lines import NULL, PLAIN_COMMENT
 from psembed.spark_jobs.sources.table import Field, Table
@@ -132,7 +133,7 @@ def _verdict(dialect: Dialect, preamble: set[str]) -> Column:
     line, malformed = F.col("line"), F.col("malformed").isNotNull()
     mark = r"[ \t]" if dialect.delimiter == SPACES else re.escape(dialect.delimiter)
     blank = ~F.col("plain") & line.rlike(rf'^(?:[\s,;"]|{mark})*+$')
-    verdict = F.when(F.expr("not is_valid_utf8(line)"), "undecodable").when(blank, "blank")
+    verdict = F.when(F.expr(versions.undecodable("line")), "undecodable").when(blank, "blank")
     verdict = verdict.when(F.col("header"), "header").when(line.isin(sorted(preamble)), "comment")
     # Among numbers, `#N/A` is no id, and `# 1 2` and `#1 2` are edges that someone commented out.
     firsts = [row[0] for row in dialect.rows if not row[0].startswith(("#", "%"))]

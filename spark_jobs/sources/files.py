@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrameReader, SparkSession
 
 from psembed.errors import InputError
@@ -95,11 +96,9 @@ class FileSystems:
         if not argument:
             raise InputError("the path of an input is empty")
         with explained(argument, any_failure=True):
-            path = self._path(os.path.expanduser(argument))
-            system = path.getFileSystem(self._conf)
-            pattern = base = system.makeQualified(path).toString()
+            pattern = base = self.qualified(os.path.expanduser(argument))
             matches = [base]
-            if system.exists(path):
+            if self._is_there(base):
                 pattern = literal(base)
             elif matches := self.glob(pattern):
                 base = "/".join(takewhile(lambda part: not _GLOB_CHARACTER.search(part), pattern.split("/")))
@@ -109,17 +108,24 @@ class FileSystems:
         files = sorted(unquote(uri).replace(":///", ":/", 1) for uri in found)  # as Hadoop prints a path
         return Listing(short_name(argument), pattern, matches, files, base, _partitions(base, files))
 
+    def qualified(self, argument: str) -> str:
+        path = self._path(argument)
+        return path.getFileSystem(self._conf).makeQualified(path).toString()
+
+    def _is_there(self, file: str) -> bool:
+        path = self._path(file)
+        return path.getFileSystem(self._conf).exists(path)
+
     def glob(self, pattern: str) -> list[str]:
         path = self._path(pattern)
         return [status.getPath().toString() for status in path.getFileSystem(self._conf).globStatus(path) or ()]
 
     def exists(self, file: str) -> bool:
         """False too where access is denied, as it may be above the folder that the user named."""
-        path = self._path(file)
         try:
-            return path.getFileSystem(self._conf).exists(path)
-        except Py4JJavaError as error:
-            if not re.search("AccessDenied|AccessControl|403", str(error.java_exception)):
+            return self._is_there(file)
+        except (Py4JJavaError, PySparkException) as error:
+            if not re.search("AccessDenied|AccessControl|403", str(getattr(error, "java_exception", error))):
                 raise
             return False
 

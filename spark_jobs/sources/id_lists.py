@@ -7,6 +7,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine.versions import (
+    decodable,
+)
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import check_rows, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list
@@ -66,7 +69,7 @@ def _spellings(table: Table) -> DataFrame:
     """Add `id`, without the spaces and quotes around it; `written`, with them; and `type`."""
     kind = None
     if table.unnamed and table.delimiter is None:
-        written, first = F.make_valid_utf8("line"), table.sample[0][0] if table.sample else ""
+        written, first = decodable(F.col("line")), table.sample[0][0] if table.sample else ""
         text = F.regexp_replace(written, r"^\s+|\s+$", "")
         unquoted = F.replace(F.regexp_extract(text, r'^"(.*)"$', 1), F.lit('""'), F.lit('"'))
         id = F.when(text.rlike('^".*"$'), unquoted).when(text != NULL, text)

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine.tasks import is_remote
 from psembed.spark_jobs.sources.adjacency import ATTRIBUTED_EDGE, read_adjacency, read_attributed_edges
 from psembed.spark_jobs.sources.columnar import COLUMNAR, read_columnar
 from psembed.spark_jobs.sources.delimited import Group, read_delimited
@@ -21,6 +22,7 @@ from psembed.spark_jobs.sources.json_lines import read_json_lines
 from psembed.spark_jobs.sources.lakes.discovery import open_lake_tables
 from psembed.spark_jobs.sources.lines import PLAIN_COMMENT, Head, decode_head, line_verdict, read_lines
 from psembed.spark_jobs.sources.matrix_market import read_matrix_market
+from psembed.spark_jobs.sources.remote_files import RemoteFileSystems
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.subjects import EDGES, Subject
 from psembed.spark_jobs.sources.table import Field, Table, from_frame, partition_fields
@@ -47,7 +49,7 @@ def open_inputs(
     if settings.sql is not None:
         with explained("the --sql query", any_failure=True):
             return [from_frame("the query", spark.sql(settings.sql), "Spark SQL")]
-    systems, tables, seen = FileSystems(spark), [], set[str]()
+    systems, tables, seen = (RemoteFileSystems if is_remote(spark) else FileSystems)(spark), [], set[str]()
     for listing in systems.list_all([inputs] if isinstance(inputs, str) else [str(path) for path in inputs]):
         if twice := seen.intersection(listing.files):
             raise InputError(f"{min(twice)} is named twice among the inputs, so its rows would count double")

@@ -1,12 +1,11 @@
 """Reads the tables that say one thing of each node: its labels, its type or its name."""
 
-from functools import reduce
-
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine.tasks import union_of
 from psembed.spark_jobs.sources import names
 from psembed.spark_jobs.sources.accounting import check_rows, with_verdict
 from psembed.spark_jobs.sources.columns import by_name, column_list
@@ -67,7 +66,7 @@ def read_node_names(spark: SparkSession, path: str, encoding: str) -> DataFrame 
         if name := by_name(table, names.NODE_NAMES, _ONE, [one for one in table.fields if one not in (node, kind)]):
             cells = (F.col(field.key).cast("string") for field in (node, kind, name))
             found.append(table.frame.where("verdict is null").select(*cells).toDF("id", "type", "name"))
-    return reduce(DataFrame.union, found) if found else None
+    return union_of(found) if found else None
 
 
 def _columns(table: Table, subject: Subject, what: str, usual: list[frozenset[str]]) -> tuple[Field, Field]:

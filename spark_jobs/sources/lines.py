@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine import versions
 from psembed.spark_jobs.sources.files import HEAD_BYTES, Listing
 
 ENCODING_ADVICE = "save the text as UTF-8, or pass --encoding, such as ISO-8859-1 or UTF-16"
@@ -60,5 +61,5 @@ def read_lines(spark: SparkSession, listing: Listing, files: Sequence[str], enco
 def line_verdict() -> Column:
     """The verdicts that need no parsing. Further cases can be chained to it."""
     line = F.col("line")
-    undecodable = F.when(F.expr("not is_valid_utf8(line)"), "undecodable")
+    undecodable = F.when(F.expr(versions.undecodable("line")), "undecodable")
     return undecodable.when(line.rlike(r"^\s*$"), "blank").when(line.rlike(PLAIN_COMMENT), "comment")

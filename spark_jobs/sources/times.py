@@ -10,6 +10,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import InputError
+from psembed.spark_jobs.engine.versions import (
+    try_cast,
+)
 from psembed.spark_jobs.sources.settings import SourceSettings
 from psembed.spark_jobs.sources.table import Field
 from psembed.spark_jobs.sources.values import MIN_WEIGHT, NUMBER, TEXT_TYPES
@@ -109,7 +112,7 @@ def parse_time(table: str, field: Field, time_format: str | None) -> tuple[Colum
             f"{table}: column {field.name!r} holds {field.type.simpleString()} values, not times; "
             "pass another column to --time, or --time none"
         )
-    is_number, number = text.rlike(f"^{NUMBER}$"), text.try_cast("double")
+    is_number, number = text.rlike(f"^{NUMBER}$"), try_cast(text, "double")
     if time_format in UNITS:
         return F.when(is_number & (F.abs(number) < math.inf), number / UNITS[time_format]), unspelt
     if time_format:
@@ -138,7 +141,7 @@ def _iso(text: Column) -> Column:
         .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d(:[\d.]+)?$"), "Z")
         .when(text.rlike(_YEAR_FIRST + r"[T ]\d\d?:\d\d(:[\d.]+)? ?(Z|UTC|GMT|[-+][\d:]+)$"), "")
     )
-    return _seconds(F.concat(padded, ending).try_cast("timestamp_ltz"))
+    return _seconds(try_cast(F.concat(padded, ending), "timestamp_ltz"))
 
 
 def instant(flag: str, text: str, unit: float | None = None) -> float:

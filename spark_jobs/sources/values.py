@@ -8,6 +8,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import InputError
+from psembed.spark_jobs.engine.versions import (
+    try_cast,
+)
 from psembed.spark_jobs.sources.lines import NULL
 from psembed.spark_jobs.sources.table import Field, Table
 
@@ -77,7 +80,7 @@ def parse_weight(table: str, field: Field, decimal_comma: bool) -> Column:
     text = F.trim(F.col(field.key).cast("string"))
     if decimal_comma:
         text = F.when(text.rlike(_COMMA_NUMBER), F.translate(text, ",. \u00a0\u202f", "."))
-    number = F.when(text.rlike(f"^{NUMBER}$"), text.try_cast("double"))
+    number = F.when(text.rlike(f"^{NUMBER}$"), try_cast(text, "double"))
     underflowed = text.rlike(r"^[^eE]*[1-9].*[eE]-")
     return F.when(F.when(number == 0, underflowed), None).otherwise(number)
 

@@ -9,6 +9,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import InputError, require
+from psembed.spark_jobs.engine.versions import (
+    try_cast,
+    undecodable,
+)
 from psembed.spark_jobs.sources.accounting import check_rows, measure, with_verdict
 from psembed.spark_jobs.sources.columns import column_list
 from psembed.spark_jobs.sources.failures import explained
@@ -23,7 +27,7 @@ _VERDICTS = {
     "walk": f"""case when walk is null then 'no_list'
     when exists(walk, id -> id is null or trim(cast(id as string)) = '') then 'empty_step'
     when exists(walk, id -> octet_length(cast(id as string)) > {MAX_ID_BYTES}) then 'long_id'
-    when exists(walk, id -> not is_valid_utf8(cast(id as string))) then 'undecodable'
+    when exists(walk, id -> {undecodable("cast(id as string)")}) then 'undecodable'
     when size(walk) = 0 then 'blank' end""",
     "types": "case when not size(types) <=> size(walk) or exists(types, t -> t is null) then 'wrong_types' end",
 }
@@ -80,7 +84,7 @@ def _id_type(table: Table, walk: Field) -> T.DataType:
     kind = walk.type.elementType if isinstance(walk.type, T.ArrayType) else T.StringType()
     if table.text and not (table.delimiter or table.unnamed):
         text, ids = F.col(walk.key), parse_list(table, walk)
-        longest = F.array_max(F.transform(ids, lambda id: F.when(id.try_cast("long").isNull(), F.length(id))))
+        longest = F.array_max(F.transform(ids, lambda id: F.when(try_cast(id, "long").isNull(), F.length(id))))
         measures = {"words": F.count_if(text.rlike(r'["tf]|^[^\[]')), "floats": F.count_if(text.rlike("[.eE]"))}
         with explained(table.name):
             found = measure(table.frame.where("verdict is null"), measures | {"digits": F.max(longest)})

@@ -14,6 +14,9 @@ from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
 from psembed.learning.skipgram.schedule import piece_length
 from psembed.runs.report import InputSummary, RowCounts
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.engine.versions import (
+    collected,
+)
 from psembed.spark_jobs.graph.numbering import node_key, number_nodes
 
 
@@ -82,7 +85,7 @@ class Sequences:
             return visits
 
         shares = np.sum(run_on_partitions(nodes, count), axis=0) / self.tokens
-        hubs = nodes.orderBy(F.desc("visits"), "index").limit(MAX_HUBS).toArrow()
+        hubs = collected(nodes.orderBy(F.desc("visits"), "index").limit(MAX_HUBS))
         return Profile(self.tokens, self.longest, bounds, shares, hubs[0].to_numpy(), hubs[1].to_numpy() / self.tokens)
 
     def positions(self, lane: Lane) -> int:

@@ -132,7 +132,7 @@ def test_the_retry_of_an_old_run_does_not_take_the_place_of_a_lost_or_damaged_li
 
 def test_a_first_run_that_could_not_write_latest_blocks_no_other(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "make_latest", lambda _: 1 / 0)
+        patch.setattr(Run, "make_latest", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             publish(tmp_path, "first", 1)
     publish(tmp_path, "second", 1)

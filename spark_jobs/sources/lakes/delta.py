@@ -11,6 +11,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from psembed.errors import require
+from psembed.spark_jobs.engine.versions import (
+    distributed,
+)
 from psembed.spark_jobs.sources.files import FileSystems, literal
 from psembed.spark_jobs.sources.lakes.discovery import local_path, part_refusal
 
@@ -51,7 +54,7 @@ def read_live_rows(systems: FileSystems, root: str, parts: list[str]) -> tuple[D
             field = typed.field(schema[position].name)
             values[f"c{position}"] = pa.array([one["partition"][field.name] for one in live], field.type)
         path = F.regexp_replace(F.url_decode(F.replace("uri", F.lit("+"), F.lit("%2B"))), ":///", ":/")
-        rows = rows.join(F.broadcast(spark.createDataFrame(pa.table(values))), path == F.col("path"), "left")
+        rows = rows.join(F.broadcast(distributed(spark, pa.table(values))), path == F.col("path"), "left")
         rows = rows.where(F.assert_true(F.isnotnull("path"), F.concat(F.lit("no log entry for "), "uri")).isNull())
     columns = [F.col(f"c{i}").cast(column.dataType) for i, column in enumerate(schema)]
     return rows.select(columns).toDF(*schema.names), f"version {table.version()}"

@@ -17,6 +17,9 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from psembed.errors import require
 from psembed.spark_jobs.engine.storage_errors import library_error
+from psembed.spark_jobs.engine.versions import (
+    distributed,
+)
 from psembed.spark_jobs.sources.columnar import restored, stored_type
 from psembed.spark_jobs.sources.files import FileSystems, literal, short_name
 from psembed.spark_jobs.sources.lakes.discovery import ICEBERG_METADATA, local_path, part_refusal
@@ -43,7 +46,7 @@ def read_live_rows(systems: FileSystems, root: str, parts: list[str]) -> tuple[D
                 raise library_error(error, f"{name}: {task.file.file_path} cannot be read: {error}") from None
 
     spark = systems.spark
-    plan = spark.createDataFrame(pa.table({"task": pa.array(tasks, pa.binary())})).repartition(len(tasks))
+    plan = distributed(spark, pa.table({"task": pa.array(tasks, pa.binary())})).repartition(len(tasks))
     columns = [restored(key, kind) for key, kind in zip(stored.names, kinds.types, strict=True)]
     return plan.mapInArrow(read, stored).select(columns).toDF(*kinds.names), short_name(file)
 

@@ -7,20 +7,30 @@ round and goes through the same clocks. The table skips the pushes that it has, 
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from pyspark import RDD, StorageLevel
 from pyspark.sql import DataFrame
 
 from psembed.learning.factorisation.recipe import FactorisationPlan
 from psembed.learning.factorisation.shard import Shard
 from psembed.learning.skipgram.loss import diverged
 from psembed.psserver.client.tables import Table
-from psembed.spark_jobs.engine.tasks import TierLink
+from psembed.spark_jobs.engine.caching import kept
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, partition_number, run_on_partitions, union_of
 from psembed.spark_jobs.training.checkpoints import Checkpoint, Checkpoints
 from psembed.spark_jobs.training.factorisation.ratings import Ratings
-from psembed.spark_jobs.training.factorisation.state import load_items, make_shards, model_state
+from psembed.spark_jobs.training.factorisation.state import (
+    SHARD_FIELDS,
+    load_items,
+    make_shards,
+    model_state,
+    shard_row,
+    shards_in,
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +72,9 @@ class Round:
                     shard.train(worker, self.plan, epoch)
         return held
 
+    def of_wave(self, wave: int, batches: Batches) -> Batches:
+        yield shard_row(self(wave * self.lanes + partition_number(), shards_in(batches)))
+
 
 class Factorisation:
     def __init__(
@@ -78,7 +91,8 @@ class Factorisation:
         self._count = count_shards(ratings, plan.width, lanes)
         self._epoch_clocks = self._count // lanes * plan.clocks
         self._resumed_at = 0
-        self._cached: list[RDD[Shard]] = []  # the last is the model's
+        self._waves: list[DataFrame] = []  # of the model's shards
+        self._cached = ExitStack()
 
     def run(self) -> dict[str, Any]:
         """Train from the last checkpoint, or from the start, and return the figures for the report."""
@@ -101,24 +115,19 @@ class Factorisation:
         return self._errors() | shape | {"resumed_at_epoch": self._resumed_at}
 
     def state(self) -> DataFrame:
-        return model_state(self._ratings, self._cached[-1], self._link, self._store)
+        return model_state(self._ratings, union_of(self._waves), self._link, self._store)
 
     def epochs_done(self, table: Table) -> float:
         """For another thread."""
         return self._resumed_at + table.clock() / self._epoch_clocks
 
-    def release(self, keep: int = 0) -> None:
-        while len(self._cached) > keep:
-            self._cached.pop(0).unpersist()
+    def release(self) -> None:
+        self._cached.close()
 
     def _start_from(self, saved: Checkpoint | None) -> None:
-        rows, noise = (saved.rows, saved.cursor["noise"]) if saved else (None, 1.0)
         self.release()
-        self._keep(make_shards(self._ratings, self._count, self._plan, rows, noise))
-
-    def _keep(self, shards: RDD[Shard]) -> RDD[Shard]:
-        self._cached.append(shards.persist(StorageLevel.MEMORY_AND_DISK))
-        return shards
+        waves = self._count // self._lanes
+        self._waves = make_shards(self._ratings, waves, self._lanes, self._plan, saved, self._cached)
 
     def _epochs_per_round(self) -> int:
         if self._count > self._lanes:
@@ -130,22 +139,27 @@ class Factorisation:
         """Returns the shards' mean noise."""
         first_clock = (epochs.start - self._resumed_at) * self._epoch_clocks
         work = Round(self._link, self._store, self._plan, self._lanes, epochs, first_clock)
-        trained, noises = self._keep(self._cached[-1].mapPartitionsWithIndex(work)), list[float]()
-        for first in range(0, self._count, self._lanes):
-            wave = list(range(first, first + self._lanes))
-            noises += trained.context.runJob(trained, lambda shards: [shard.noise for shard in shards], wave)
-        self.release(keep=1)
+        trained, noises = [], []
+        with ExitStack() as cached:
+            for wave, shards in enumerate(self._waves):
+                trained.append(kept(shards.mapInArrow(partial(work.of_wave, wave), SHARD_FIELDS), cached))
+                noises += [row[0] for row in trained[-1].select("noise").collect() if row[0] is not None]
+            self.release()
+            self._waves, self._cached = trained, cached.pop_all()
         return sum(noises) / len(noises)
 
     def _errors(self) -> dict[str, float | None]:
         ratings, link, store = self._ratings, self._link, self._store
 
-        def measure(shard: Shard) -> tuple[float, float]:
+        def measure(batches: Batches) -> list[tuple[float, float]]:
             with link.connect() as tier:
-                table = Table(tier, store)
-                return shard.squared_error(table, shard.training), shard.squared_error(table, shard.held_out)
+                table, shards = Table(tier, store), shards_in(batches)
+                return [
+                    (one.squared_error(table, one.training), one.squared_error(table, one.held_out)) for one in shards
+                ]
 
-        training, held_out = map(sum, zip(*self._cached[-1].map(measure).collect(), strict=True))
+        found = run_on_partitions(union_of(self._waves), measure)
+        training, held_out = map(sum, zip(*chain.from_iterable(found), strict=True))
         error = math.sqrt(training / ratings.training)
         if not error <= TOLERATED_ERROR:
             raise diverged(f"its error is {error:.3g} times that of always predicting the mean rating")

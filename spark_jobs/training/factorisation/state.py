@@ -2,36 +2,40 @@
 
 import math
 import pickle
-from collections.abc import Iterator
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
-from pyspark import RDD
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.types import BinaryType, StructType
+from pyspark.sql.types import BinaryType, StructField, StructType
 
 from psembed.learning.factorisation.recipe import RECIPE, FactorisationPlan
 from psembed.learning.factorisation.shard import Shard
 from psembed.psserver.arrays import blocks
 from psembed.psserver.client.tables import Table
+from psembed.spark_jobs.engine.caching import kept
 from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.training.checkpoints import Checkpoint
 from psembed.spark_jobs.training.factorisation.ratings import Ratings
 from psembed.spark_jobs.vectors.columns import binary_column, binary_matrix, vector_column
 
+SHARD_FIELDS = "shards binary, noise double"
 _NAMES = ["id", "type", "fingerprint"]
 _COLUMNS = [*_NAMES, "factors", "history"]  # the last two are little-endian float32, a value for each column of a row
 
 
 def make_shards(
-    ratings: Ratings, count: int, plan: FactorisationPlan, saved: DataFrame | None, noise: float
-) -> RDD[Shard]:
-    """`count` partitions, each with one shard unless it has no user. A lost one is made again just as it was."""
+    ratings: Ratings, waves: int, lanes: int, plan: FactorisationPlan, saved: Checkpoint | None, cached: ExitStack
+) -> list[DataFrame]:
+    """For each wave, `lanes` partitions with a row of `SHARD_FIELDS` each. A lost one is made again just as it was."""
     users = ratings.by_user().select("key.id", "key.type", "fingerprint", "ratings")
-    if saved is not None:
-        users = users.join(saved.drop("fingerprint"), ["id", "type"])
+    if saved:
+        users = users.join(saved.rows.drop("fingerprint"), ["id", "type"])
+    noise = saved.cursor["noise"] if saved else 1.0
 
     def build(batches: Batches) -> Batches:
+        shards = []
         if held := list(batches):
             table = pa.Table.from_batches(held)
             lists = table["ratings"].combine_chunks()
@@ -39,10 +43,23 @@ def make_shards(
             if "factors" in table.column_names:
                 shard.users[:], shard.history[:] = binary_matrix(table["factors"]), binary_matrix(table["history"])
             shard.noise = noise
-            yield pa.RecordBatch.from_pydict({"shard": [pickle.dumps(shard)]})
+            shards.append(shard)
+        yield shard_row(shards)
 
-    dealt = users.repartition(count, "id").sortWithinPartitions("type", "id")
-    return dealt.mapInArrow(build, "shard binary").rdd.map(lambda row: pickle.loads(row.shard))
+    users, number = kept(users, cached) if waves > 1 else users, F.pmod(F.hash("id"), F.lit(waves * lanes))
+    own = (users.where(number.between(wave * lanes, (wave + 1) * lanes - 1)) for wave in range(waves))
+    dealt = (rows.repartition(lanes, "id").sortWithinPartitions("type", "id") for rows in own)
+    return [kept(rows.mapInArrow(build, SHARD_FIELDS), cached) for rows in dealt]
+
+
+def shard_row(shards: list[Shard]) -> pa.RecordBatch:
+    """`shards` has one, or none where a lane has no user."""
+    noise = pa.array([float(shards[0].noise) if shards else None], pa.float64())
+    return pa.RecordBatch.from_pydict({"shards": [pickle.dumps(shards)], "noise": noise})
+
+
+def shards_in(batches: Batches) -> list[Shard]:
+    return [shard for batch in batches for row in batch["shards"] for shard in pickle.loads(row.as_buffer())]
 
 
 def load_items(ratings: Ratings, saved: DataFrame, link: TierLink, store: str) -> None:
@@ -58,20 +75,18 @@ def load_items(ratings: Ratings, saved: DataFrame, link: TierLink, store: str) -
     run_on_partitions(saved.join(items, ["id", "type"]).sortWithinPartitions("index"), load)
 
 
-def model_state(ratings: Ratings, shards: RDD[Shard], link: TierLink, store: str) -> DataFrame:
+def model_state(ratings: Ratings, shards: DataFrame, link: TierLink, store: str) -> DataFrame:
     """A row for each user and item, with all that training needs to go on."""
     items = ratings.items.table.select(*ratings.items.key_columns, "fingerprint", "index")
-    names = [items.schema[name] for name in _NAMES]
-    schema = StructType(names).add("factors", BinaryType()).add("history", BinaryType()).toNullable()
+    names = [StructField(name, items.schema[name].dataType) for name in _NAMES]
+    schema = StructType(names).add("factors", BinaryType()).add("history", BinaryType())
 
-    def user_rows(shard: Shard) -> Iterator[tuple[bytes]]:
-        for block in blocks(len(shard.users), 8 * shard.users.shape[1]):
-            named = [column.combine_chunks() for column in shard.names[block].columns]
-            columns = [*named, binary_column(shard.users[block]), binary_column(shard.history[block])]
-            yield (pickle.dumps(pa.RecordBatch.from_arrays(columns, _COLUMNS)),)
-
-    def unpickle(batches: Batches) -> Batches:
-        return (pickle.loads(rows.as_py()) for batch in batches for rows in batch["rows"])
+    def user_rows(batches: Batches) -> Batches:
+        for shard in shards_in(batches):
+            for block in blocks(len(shard.users), 8 * shard.users.shape[1]):
+                named = [column.combine_chunks() for column in shard.names[block].columns]
+                columns = [*named, binary_column(shard.users[block]), binary_column(shard.history[block])]
+                yield pa.RecordBatch.from_arrays(columns, _COLUMNS)
 
     def item_rows(batches: Batches) -> Batches:
         with link.connect() as tier:
@@ -85,7 +100,7 @@ def model_state(ratings: Ratings, shards: RDD[Shard], link: TierLink, store: str
                     )
                     yield pa.RecordBatch.from_arrays([*batch[block].select(_NAMES).columns, *columns], _COLUMNS)
 
-    users = items.sparkSession.createDataFrame(shards.flatMap(user_rows), "rows binary").mapInArrow(unpickle, schema)
+    users = shards.mapInArrow(user_rows, schema)
     return users.union(items.sortWithinPartitions("index").mapInArrow(item_rows, schema))
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from pyspark.sql import DataFrame
 from scipy import sparse
 
 import psembed
@@ -34,14 +33,6 @@ def test_with_out_the_result_is_the_published_run(spark, standing, tmp_path):
 def test_a_mistake_raises_before_any_work(spark):
     with pytest.raises(psembed.InputError, match="did you mean dim"):
         psembed.embed(spark.range(1), dims=8)
-
-
-def test_a_spark_connect_table_is_refused():
-    class Connected(DataFrame):
-        """Like Spark Connect's, it is a DataFrame and not a classic one."""
-
-    with pytest.raises(psembed.InputError, match="belongs to a Spark Connect session"):
-        psembed.embed(object.__new__(Connected))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from psembed import BusyError
 from psembed.runs.storage import leases
 from psembed.runs.storage.places import LocalPlace
-from psembed.spark_jobs.engine.hadoop import locate
+from psembed.spark_jobs.engine.locating import locate
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def graph_of(spark, tmp_path):
 @pytest.fixture
 def walks_of(spark, job):
     def walk(graph, walker, per_node=1, servers=1):
-        link = TierLink(spark, job.tier.address, 60)
+        link = TierLink(job.tier.address, 60)
         store = job.create_store(f"graph{id(graph)}", graph_spec(graph, servers, 1))
         push_graph(graph, link, store)
         return walk_table(graph.nodes, link, store, walker, graph.nodes.count * per_node).collect()
@@ -175,7 +175,7 @@ def test_published_counts_are_accounted_for(data, graph_of, name, settings, expe
 def lists_of(graph, spark, job):
     """Each node's neighbours on the tier, with their shares of its weight."""
     store = job.create_store(f"graph{id(graph)}", graph_spec(graph, 1, 1))
-    push_graph(graph, TierLink(spark, job.tier.address, 60), store)
+    push_graph(graph, TierLink(job.tier.address, 60), store)
     ids, found = {row["index"]: row.key for row in graph.nodes.table.collect()}, {}
     for lists in GraphClient(job.tier, store).lists(np.arange(len(ids), dtype=np.int32)):
         for node, neighbour, share in zip(np.repeat(lists.positions, lists.counts), *lists[2:], strict=True):

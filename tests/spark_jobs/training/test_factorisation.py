@@ -86,7 +86,7 @@ def test_it_survives_killed_workers_lost_shards_and_tasks_without_a_slot(run, mo
             return super().__call__(index, iter(shards))
 
     def errors_after_losing_the_cache(self, errors=rounds.Factorisation._errors):
-        self._cached[-1].unpersist(blocking=True).cache()
+        self._waves[-1].unpersist(blocking=True).cache()
         return errors(self)
 
     monkeypatch.setattr(rounds, "Round", Dying)

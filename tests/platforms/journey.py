@@ -1,0 +1,42 @@
+"""A user's first days, by the command in this process: `python -m tests.platforms.journey FOLDER OUT PS [FLAG]...`."""
+
+import csv
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from psembed.pipeline.cli import main
+from tests.graphs import communities
+from tests.outputs import write_edges
+
+NODES = 400
+EDGES = communities(NODES, outside=0.1)
+HOLD_OUT = "--gate-holdout", "0.2"
+SETTINGS = "--dim", "32", "--walk-length", "20"
+
+
+def write_inputs(folder):
+    write_edges(folder / "monday.csv", np.delete(EDGES, np.s_[::20], axis=0))
+    write_edges(folder / "tuesday.csv", EDGES)
+    (folder / "labels.csv").write_text("id,label\n" + "".join(f"{n},{int(n % 8 < 3)}\n" for n in range(NODES)))
+
+
+def share_within_groups(picks):
+    with picks.open() as file:
+        return np.mean([int(row["src"]) % 8 == int(row["dst"]) % 8 for row in csv.DictReader(file)])
+
+
+def journey(folder, out, ps, *flags):
+    def psembed(*arguments):
+        main([*map(str, arguments), *flags], standalone_mode=False)
+
+    write_inputs(folder)
+    psembed("run", folder / "monday.csv", "--out", out, "--run-id", "monday", "--ps", ps, *SETTINGS)
+    psembed("refresh", folder / "tuesday.csv", "--out", out, "--run-id", "tuesday", "--ps", ps, *HOLD_OUT)
+    psembed("recommend", out, "--top", 3, "--to", folder / "picks.csv")
+    psembed("fit", out, folder / "labels.csv", "--model", "lr", "--to", folder / "model.json")
+
+
+if __name__ == "__main__":
+    journey(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,92 @@
+"""Leases and LATEST on a real S3 server."""
+
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from psembed import BusyError, InputError
+from psembed.runs.layout import Run
+from psembed.runs.storage.objects import ObjectPlace, open_place, without_secrets
+from tests.platforms.conftest import SECRET, psembed
+
+RACER = """
+import sys
+from psembed import BusyError
+from psembed.runs.storage import leases
+from psembed.runs.storage.objects import open_place
+
+leases.LAPSE_SECONDS = 6
+place = open_place(sys.argv[1])
+print(place.names(), flush=True)
+input()
+try:
+    with leases.lease(place, "busy"):
+        print("won", flush=True)
+        input()
+except BusyError:
+    print("lost", flush=True)
+"""
+
+
+@pytest.fixture
+def out(bucket):
+    return open_place(f"{bucket}/{uuid.uuid4().hex}/a b")
+
+
+@pytest.mark.slow
+def test_of_eight_processes_that_race_for_a_lease_one_wins(out):
+    with ExitStack() as stack:
+        command, pipes = [sys.executable, "-c", RACER, out.uri], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        racers = [stack.enter_context(subprocess.Popen(command, **pipes, bufsize=0)) for _ in range(8)]
+        assert [racer.stdout.readline() for racer in racers] == [b"[]\n"] * 8
+        for racer in racers:
+            racer.stdin.write(b"\n")
+        results = [racer.stdout.readline() for racer in racers]
+        assert sorted(results) == [b"lost\n"] * 7 + [b"won\n"]
+        racers[results.index(b"won\n")].stdin.write(b"\n")
+    assert out.sizes() == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [None, "monday\n"])
+def test_a_holder_that_stalls_after_its_last_check_does_not_undo_anothers_switch(out, before):
+    class Overtaken:
+        def confirm(self):
+            (out / "LATEST").replace("wednesday\n")
+
+    if before:
+        (out / "LATEST").replace(before)
+    with pytest.raises(BusyError, match="has changed LATEST"):
+        Run(out, "tuesday").make_latest(Overtaken())
+    assert (out / "LATEST").read() == b"wednesday\n"
+
+
+@pytest.mark.slow
+def test_files_and_folders_behave_as_on_a_disk(out):
+    assert (out.exists(), out.names(), out.sizes()) == (False, [], {})
+    assert [(out / "runs/a/x").create(text) for text in ("one", "other")] == [True, False]
+    (out / "runs/ab").replace("four")
+    assert (sorted((out / "runs").names()), (out / "runs/a").sizes()) == (["a", "ab"], {"x": 3})
+    (out / "runs/a/x").move_over(out / "runs/a/y")
+    assert (out / "runs/a").names() == ["y"]
+    (out / "runs/a").remove()
+    assert ((out / "runs").names(), (out / "runs/a").exists()) == (["ab"], False)
+    with pytest.raises(FileNotFoundError):
+        (out / "runs/a/y").read()
+
+
+@pytest.mark.slow
+def test_wrong_credentials_are_final_and_are_not_shown(bucket):
+    said = psembed("runs", f"{bucket}/out", code=2, AWS_SECRET_ACCESS_KEY=f"not-{SECRET}")
+    assert "check the credentials" in said
+    assert SECRET not in said
+
+
+@pytest.mark.parametrize("uri", ["s3://key:hid/den@bucket/out", "abfss://box@a.dfs.core.windows.net/out?sig=hidden"])
+def test_credentials_in_a_uri_are_refused_and_not_repeated(uri):
+    with pytest.raises(InputError, match="with credentials in it") as refusal:
+        ObjectPlace.of(uri)
+    assert "hid" not in str(refusal.value) + without_secrets(uri)
