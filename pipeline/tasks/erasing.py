@@ -16,6 +16,7 @@ from psembed.runs.layout import Run
 from psembed.runs.report import Report
 from psembed.runs.storage.places import Place
 from psembed.spark_jobs.engine.parquet import read_parquet
+from psembed.spark_jobs.engine.task_files import DRAFTS
 from psembed.spark_jobs.engine.tasks import union_of
 from psembed.spark_jobs.engine.versions import (
     distributed,
@@ -120,6 +121,8 @@ def _erase_from(found: Entry, tables: list[Erasure], ids: DataFrame) -> None:
     for name in run.folder.names():
         if name.startswith("."):  # a draft of a report that a crash left
             (run.folder / name).remove()
+    for folder in {name.partition(f"/{DRAFTS}/")[0] for name in run.folder.sizes() if f"/{DRAFTS}/" in name}:
+        (run.folder / folder / DRAFTS).remove()  # a late copy of a task wrote there after its table was finished
     if not any(table.hits for table in tables):
         return
     rewrite_report(run, _without(run.report(), ids), manifest)

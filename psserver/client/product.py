@@ -20,7 +20,7 @@ def neighbour_means_of_each(
 ) -> list[np.ndarray]:
     """The same for several pairs of u and v, with one reading of the lists."""
     means = [np.zeros((len(nodes), slices.dim), np.float32) for _ in factors]
-    for lists in graph.lists(nodes):
+    for lists in (lists for lists in graph.lists(nodes) if len(lists.positions)):
         for mean, (u, v) in zip(means, factors, strict=True):
             begun = mean[lists.positions[0]].copy()  # only the first list may have begun in an earlier message
             mean[lists.positions] = slices.multiply(lists.counts, lists.neighbours, lists.shares, u, v)

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
+from typing import Any
 
 from psembed.errors import PsembedError, TierError
 from psembed.psserver.access import Access
@@ -37,21 +37,25 @@ class Trainer:
 
     def _keep_running(self) -> None:
         while True:
-            ours, theirs = Pipe()
-            command = [sys.executable, "-P", "-m", "psembed.psserver.server.trainer", str(theirs.fileno())]
-            quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=quiet, start_new_session=True
-            )
-            theirs.close()
-            failure: PsembedError = TierError("it ended")
-            with process, ours, suppress(EOFError, OSError):
-                failure = self._serve(ours, process.pid)
+            try:
+                failure = self._run_once()
+            except (EOFError, OSError) as error:
+                failure = TierError(str(error) or "it ended")
             if not self.address.done():
                 self.address.set_exception(type(failure)(f"a training process did not start: {failure}"))
                 return
             log.warning("the training process at %s: %s; starting another", self.address.result(), failure)
             time.sleep(RESTART_SECONDS)
+
+    def _run_once(self) -> PsembedError:
+        ours, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", "psembed.psserver.server.trainer", str(theirs.fileno())]
+        options: dict[str, Any] = {"env": os.environ | {"OPENBLAS_NUM_THREADS": "1"}, "start_new_session": True}
+        with ours:
+            with theirs:
+                process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], **options)
+            with process:
+                return self._serve(ours, process.pid)
 
     def _serve(self, trainer: Connection, pid: int) -> PsembedError:
         """Returns only if the process cannot listen."""

@@ -24,7 +24,8 @@ CLIENTS = {"s3": _S3, "s3a": _S3, "gs": _GCS, "abfs": _AZURE, "abfss": _AZURE, "
 _LIBRARIES = {"botocore", "aiobotocore", "aiohttp", "gcsfs", "google", "azure", "adlfs", "fsspec"}
 _REFUSED = re.compile(r"Credential|Authentication|Forbidden|Authoriz|ProfileNotFound|ParamValidation|RefreshError")
 _CONDITION_FAILED = re.compile(r"pre-?condition|ConditionalRequestConflict|BlobAlreadyExists", re.I)
-_SECRET = re.compile(r"(?<=://)[^/@:]*:[^@]*@|\?\w+=.*")
+# A user and a password, which may hold a slash, but not a host and a port; or a signed query, but not a glob's `?`.
+_SECRET = re.compile(r"(?<=://)[^/@:\[]*:(?!\d+/)[^@]*@|\?(?:[^?]*&)?[\w-]*(?i:sig|token|credential|key)[\w-]*=.*")
 
 
 def in_threads(work: Callable[[Any], int], items: Sequence[Any]) -> list[int]:

@@ -82,6 +82,7 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
     """Run `work` once on each of the frame's partitions, or on the given ones, and return its small results.
 
     An error of ours is raised at once on the driver: the tier's client has retried already, so Spark need not.
+    Only a fault of the storage is left to Spark's retries.
     """
 
     def task(batches: Batches) -> Batches:
@@ -91,6 +92,8 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
             return
         try:
             result = work(batches)
+        except errors.StorageError:
+            raise
         except errors.PsembedError as error:
             result = error
         deque(batches, 0)  # Spark reuses only a worker that has read all its input
@@ -98,7 +101,8 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
 
     if partitions is not None:
         frame = frame.where(F.spark_partition_id().between(partitions[0], partitions[-1]))
-    rows = frame.mapInArrow(task, "result binary").collect()
+    with task_errors():
+        rows = frame.mapInArrow(task, "result binary").collect()
     results = [pickle.loads(row.result) for row in rows]
     for result in results:
         if isinstance(result, errors.PsembedError):

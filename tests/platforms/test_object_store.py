@@ -90,3 +90,8 @@ def test_credentials_in_a_uri_are_refused_and_not_repeated(uri):
     with pytest.raises(InputError, match="with credentials in it") as refusal:
         ObjectPlace.of(uri)
     assert "hid" not in str(refusal.value) + without_secrets(uri)
+
+
+@pytest.mark.parametrize("uri", ["hdfs://nn:8020/user/alice@CORP.COM/out", "s3a://bucket/logs/d?y=1/x", "a:b@c.csv"])
+def test_a_port_or_a_glob_is_not_taken_for_credentials(uri):
+    assert without_secrets(uri) == uri

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 << 20
 SLOW_VALUES_PER_SECOND = 10_000_000  # ratings times width, of one task; sizes a round to the time between checkpoints
-MAX_ROUNDS_UNSAVED = 50  # each adds a link to the shards' lineage, and only a checkpoint cuts that
+MAX_ROUNDS_UNSAVED = 20  # each adds a link to the shards' lineage, and only a checkpoint cuts that
 TOLERATED_ERROR = 1.5  # on the training ratings, where always predicting their mean gives 1
 
 
