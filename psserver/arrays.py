@@ -42,4 +42,4 @@ def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
 
 def unit_rows(matrix: np.ndarray) -> np.ndarray:
     """Each row (the last axis) scaled to length 1. A row of zeros stays zero."""
-    return matrix / np.sqrt(np.einsum("...i,...i", matrix, matrix))[..., None].clip(1e-30)
+    return matrix / np.linalg.norm(matrix, axis=-1, keepdims=True).clip(1e-30)

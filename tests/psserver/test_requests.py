@@ -109,7 +109,8 @@ def mutate(message, random):
         choices = [b"", value[:-1], value * 2, random.bytes(len(value)), value[:at] + word + value[at + 4 :]]
         setattr(message, field.name, choices[random.integers(len(choices))])
     elif field.type == FieldDescriptor.TYPE_STRING:
-        setattr(message, field.name, str(random.choice(["", "rows", "/", "x" * 5000])))
+        text = str(random.choice(["", "rows", "/", "x" * 5000]))
+        setattr(message, field.name, text) if isinstance(value, str) else value.append(text)
     else:
         for number in random.permutation(FLOATS if isinstance(value, float) else NUMBERS).tolist():
             try:
