@@ -34,7 +34,8 @@ class Blocks:
 
         `named_by` is a cheaper frame than `rows` that has the same keys and those arrays.
         """
-        needed = (named_by or rows).select(self._block.alias("asker"), F.explode(named).alias("key")).distinct()
+        needed = (named_by or rows).select(self._block.alias("asker"), F.explode(named).alias("named"))
+        needed = needed.withColumnRenamed("named", "key").distinct()
         own, theirs = (
             rows.withColumn("block", self._block),
             table.join(needed, "key").withColumnRenamed("asker", "block"),

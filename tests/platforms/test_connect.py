@@ -35,6 +35,7 @@ def test_nights_on_an_object_store(connect_server, s3_server, bucket, standing, 
     command = [sys.executable, "-m", "tests.platforms.journey", tmp_path, out, standing.address, *remote]
     call(*command, env=os.environ | NO_JAVA, cwd=ROOT)
     assert share_within_groups(tmp_path / "picks.csv") > 0.9
+    assert share_within_groups(tmp_path / "ranked.csv") > 0.8
     assert (tmp_path / "model.json").exists()
 
     monkeypatch.setenv("JAVA_HOME", os.devnull)

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.cluster.images import call
-from tests.outputs import ROOT, communities_found, report, write_edges
+from tests.outputs import ROOT, communities_found, latest, report, write_edges
 from tests.platforms import conftest
-from tests.platforms.journey import EDGES, HOLD_OUT, share_within_groups
+from tests.platforms.journey import EDGES, RANKING, share_within_groups
 
 
 def fingerprints(run):
@@ -30,12 +30,18 @@ def test_it_all_works_on_3_5_and_4_goes_on_from_there(psembed, standing, tmp_pat
     assert (tmp_path / "model.json").exists()
     on_3 = report(out)
 
-    psembed("refresh", write_edges(tmp_path / "again.csv", EDGES), "--out", out, "--run-id", "wednesday", *HOLD_OUT)
+    psembed("refresh", write_edges(tmp_path / "again.csv", EDGES), "--out", out, "--run-id", "wednesday")
     assert (on_3["refresh"]["start"], report(out)["refresh"]["start"]) == ("warm", "warm")
     runs = out / "runs/tuesday", out / "runs/wednesday"
-    assert fingerprints(runs[0]) == fingerprints(runs[1])  # so the same edges were held out, too
-    assert report(out)["held_out_edges"] == on_3["held_out_edges"] > 0
+    assert fingerprints(runs[0]) == fingerprints(runs[1])
     assert len({json.loads((run / "manifest.json").read_text())["space"] for run in runs}) == 1
+
+    ranked = tmp_path / "out-ranking", tmp_path / "on-4"
+    psembed("refresh", tmp_path / "friends.csv", "--out", ranked[1], *RANKING)
+    assert report(ranked[0])["held_out_edges"] == report(ranked[1])["held_out_edges"] > 0
+    assert fingerprints(latest(ranked[0])) == fingerprints(latest(ranked[1]))  # of the edges that were not held out
+    assert (latest(ranked[0]) / "ranker.json").exists()
+    assert share_within_groups(tmp_path / "ranked.csv") > 0.8
 
 
 def test_an_older_spark_is_refused_by_name(tmp_path):
