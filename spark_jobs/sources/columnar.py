@@ -30,7 +30,7 @@ def read_columnar(systems: FileSystems, listing: Listing, format: str) -> Table:
         with explained(name, any_failure=True):
             frame = load()
     except InputError as error:
-        if format != "parquet" or not re.search("PARQUET_TYPE|CANNOT_MERGE", str(error.__cause__)):
+        if format != "parquet" or not re.search("PARQUET_TYPE|Parquet type|CANNOT_MERGE", str(error.__cause__)):
             raise
         types = _arrow_types(systems, listing.files)
         frame = load(T.StructType([T.StructField(column, stored_type(kind)) for column, kind in types.items()]))
