@@ -29,7 +29,6 @@ _FIGURES: dict[str, tuple[np.ufunc, float]] = {
 class Totals:
     """Of any number of whole nodes."""
 
-    nodes: int = 0
     entries: int = 0  # of the lists on the tier
     arcs: int = 0  # an undirected edge is two
     sinks: int = 0
@@ -117,7 +116,6 @@ class Merger:
         )
         top = table.take(pc.select_k_unstable(table, HUBS, [("neighbours", "descending"), ("name", "ascending")]))
         return table, Totals(
-            nodes=int(linked.sum()),
             entries=int(degree.sum()),
             arcs=int(leaving.sum()),
             sinks=int(sink.sum()),

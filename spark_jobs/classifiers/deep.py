@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from pyspark import TaskContext
 from pyspark.sql import functions as F
 
 from psembed.errors import DivergedError
@@ -19,7 +18,7 @@ from psembed.spark_jobs.classifiers.learner import Learner, Scorer, TrainingData
 from psembed.spark_jobs.classifiers.mllib import FactorisationMachine
 from psembed.spark_jobs.classifiers.preparation import Part
 from psembed.spark_jobs.classifiers.scoring import evaluate
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, partition_number, run_on_partitions
 from psembed.spark_jobs.training.weights import EXTRA, lane_worker, weights_spec
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Round:
     seed: int
 
     def __call__(self, number: int, batches: Batches) -> None:
-        lane = TaskContext.get().partitionId()  # type: ignore[union-attr]
+        lane = partition_number()
         examples = ((self.features.encode(batch), batch["label"].to_numpy()) for batch in batches)
         rng = np.random.default_rng([self.seed, number, lane])
         with self.link.connect() as tier, lane_worker(Table(tier, self.store), lane, number) as worker:

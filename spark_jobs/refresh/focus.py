@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from pyspark import TaskContext
 
 from psembed.learning.lanes import LossCurve, Pieces
 from psembed.learning.skipgram.lane import Lane
@@ -19,7 +18,7 @@ from psembed.learning.skipgram.schedule import cut_into_pieces
 from psembed.learning.walks.walker import Walks
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.tier import Tier
-from psembed.spark_jobs.engine.tasks import Batches, run_on_partitions
+from psembed.spark_jobs.engine.tasks import Batches, partition_number, run_on_partitions
 from psembed.spark_jobs.refresh.warm import Changes
 from psembed.spark_jobs.training.corpus import GraphWalks
 
@@ -98,11 +97,10 @@ class FocusedWalks:
         focus = self.focus
 
         def work(batches: Batches) -> LossCurve:
-            rows, context = [[column.to_numpy() for column in batch.columns] for batch in batches], TaskContext.get()
-            assert context
+            rows = [[column.to_numpy() for column in batch.columns] for batch in batches]
             nodes, need = map(np.concatenate, zip([np.zeros(0, np.int32), np.zeros(0)], *rows, strict=True))
             with focus.cold.link.connect() as tier:
-                return focus.train_lane(tier, replace(lane, number=context.partitionId()), nodes, need)
+                return focus.train_lane(tier, replace(lane, number=partition_number()), nodes, need)
 
         table = self._changes.table
         # A row of no need, because Spark runs no task at all on a table that it finds empty.

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -13,7 +12,7 @@ from psembed.learning.skipgram.lane import Lane
 from psembed.learning.skipgram.profile import MAX_HUBS, Profile, bucket_bounds
 from psembed.learning.skipgram.schedule import piece_length
 from psembed.runs.report import InputSummary, RowCounts
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, partition_number, run_on_partitions
 from psembed.spark_jobs.engine.versions import (
     collected,
 )
@@ -99,9 +98,8 @@ class Sequences:
             for batch in batches:
                 tokens.append(batch[0].flatten().to_numpy())
                 lengths.append(batch[0].value_lengths().to_numpy())
-            pieces, context = Pieces(0, np.concatenate(tokens), np.concatenate(lengths)), TaskContext.get()
-            assert context
-            own = replace(lane, number=context.partitionId() % lane.lanes)
+            pieces = Pieces(0, np.concatenate(tokens), np.concatenate(lengths))
+            own = replace(lane, number=partition_number() % lane.lanes)
             with link.connect() as tier:
                 return own.train(tier, lambda _: iter([pieces]), len(pieces.lengths))
 
