@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.commands import in_process, published
 from psembed.runs.manifest import Manifest
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 
 TOKEN = "a-token-for-benchmarks-and-tests"
 CALLERS = 8
@@ -98,9 +98,9 @@ def write_stock(file: Path, items: Sequence[str], turn: int) -> set[str]:
 def publish_copy(out: Path, name: str) -> None:
     """To a service, this is a refresh."""
     shutil.copytree(published(out), out / "runs" / name)
-    file = LocalPlace(out / "runs" / name / "manifest.json")
+    file = DiskLocation(out / "runs" / name / "manifest.json")
     Manifest.load(file).model_copy(update={"run_id": name}).save(file)
-    LocalPlace(out / "LATEST").replace(f"{name}\n")
+    DiskLocation(out / "LATEST").replace(f"{name}\n")
 
 
 class _Caller(threading.Thread):

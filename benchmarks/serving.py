@@ -33,7 +33,7 @@ from benchmarks.ranking import show
 from benchmarks.service import CALLERS, TOKEN, Service, served, soak, write_stock
 from psembed.runs import layout
 from psembed.runs.layout import Run
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 
 QUERIES, TOP = 2000, 10
 LOAD_SECONDS = 4  # for each rate
@@ -53,7 +53,7 @@ def enlarge(out: Path, folder: Path, nodes: int) -> None:
         ids = [f"n{first + row}" for row in range(len(rows))]
         pq.write_table(pa.table({"id": ids, "vector": list(rows)}), place / f"embeddings/{first}.parquet")
         pq.write_table(pa.table({"id": ids}), place / f"state/{first}.parquet")
-    run = Run.published(LocalPlace(folder))
+    run = Run.published(DiskLocation(folder))
     manifest = run.manifest().model_copy(update={"nodes": nodes, "files": layout.describe(run.folder)})
     manifest.save(run.manifest_file)
 

@@ -27,7 +27,7 @@ from psembed.runs.erased import NOTICE_SECONDS, Cleaner, Erased, Erasure, find, 
 from psembed.runs.graph import GRAPH, NODES, files_by_range
 from psembed.runs.layout import ERASED, FEATURE_MODEL, TABLES, Run, damage, replace_files
 from psembed.runs.report import Report
-from psembed.runs.storage import DirectPlace, Place, in_threads
+from psembed.runs.storage import DirectLocation, Location, in_threads
 from psembed.spark_jobs.engine.hadoop import on_executors
 from psembed.spark_jobs.engine.internals import collected
 from psembed.spark_jobs.engine.parquet import DRAFTS, parquet_names, read_parquet
@@ -61,12 +61,12 @@ def erase_or_lift(session: Session, out: str, options: EraseOptions) -> dict[str
     """How many nodes go from each run."""
     listed = None if options.ids is None else IdList(options.ids, options.encoding, options.type)
     if options.lift and listed:
-        lift(session, session.place(out), listed, options.dry_run)
+        lift(session, session.locate(out), listed, options.dry_run)
         return {}
-    return erase(session, session.place(out), listed, options.dry_run)
+    return erase(session, session.locate(out), listed, options.dry_run)
 
 
-def erase(session: Session, out: Place, listed: IdList | None, dry_run: bool) -> dict[str, int]:
+def erase(session: Session, out: Location, listed: IdList | None, dry_run: bool) -> dict[str, int]:
     """Add to the folder's erased nodes, clean every whole run of them all, and fail if `out` may still hold any."""
     catalogue.require_output(out)
     with locks.publishing_lease(out) as turn, ExitStack() as held:
@@ -110,7 +110,7 @@ def erase(session: Session, out: Place, listed: IdList | None, dry_run: bool) ->
     return {one.run.id: len(plan.nodes) for one, plan in zip(whole, plans, strict=True)}
 
 
-def lift(session: Session, out: Place, listed: IdList, dry_run: bool) -> None:
+def lift(session: Session, out: Location, listed: IdList, dry_run: bool) -> None:
     """Take nodes off the folder's list, so that later runs may have them."""
     catalogue.require_output(out)
     with locks.publishing_lease(out) as turn:
@@ -129,7 +129,7 @@ def lift(session: Session, out: Place, listed: IdList, dry_run: bool) -> None:
     log.info(f"{len(erased) - len(left):,} ids {'would be' if dry_run else 'are'} let in again; {len(left):,} stay out")
 
 
-def _read_ids(session: Session, out: Place, listed: IdList, runs: list[Entry]) -> pa.Table:
+def _read_ids(session: Session, out: Location, listed: IdList, runs: list[Entry]) -> pa.Table:
     return _with_type(_load_ids(session, listed, runs), listed, runs, out)
 
 
@@ -150,12 +150,12 @@ def _load_ids(session: Session, listed: IdList, runs: list[Entry]) -> pa.Table:
     return load_id_list(session.start, listed.path, listed.encoding, known, strict=True)
 
 
-def _ids_in(file: Place) -> pa.Array:
+def _ids_in(file: Location) -> pa.Array:
     with file.reading() as source:
         return pq.ParquetFile(source).read(["id"])["id"].cast(pa.string()).combine_chunks()
 
 
-def _with_type(ids: pa.Table, listed: IdList, runs: list[Entry], out: Place) -> pa.Table:
+def _with_type(ids: pa.Table, listed: IdList, runs: list[Entry], out: Location) -> pa.Table:
     """As `Erased.plus` takes them."""
     typed = any(one.manifest.typed for one in runs)
     node_type = listed.node_type
@@ -195,7 +195,7 @@ def _warn_of_unknown(ids: pa.Table, runs: list[Entry], plans: list[_Plan]) -> No
         log.warning(f"no run holds {len(unknown):,} of the {len(ids):,} ids, such as {example['id'][:80]!r}{typed}")
 
 
-def _unknown_folders(out: Place, runs: set[str], begun: list[Run]) -> list[str]:
+def _unknown_folders(out: Location, runs: set[str], begun: list[Run]) -> list[str]:
     """Those with Parquet files that belong to no run, such as a renamed or copied one."""
     folders = [out / "runs" / name for name in (out / "runs").names() if name not in runs]
     folders += [out / "checkpoints" / name for name in (out / "checkpoints").names() if Run(out, name) not in begun]
@@ -239,7 +239,7 @@ def _erase_from(session: Session, found: Entry, plan: _Plan) -> None:
     locks.unmark(run)
 
 
-def _naming(session: Session, table: Place, erased: Erased) -> dict[str, bool]:
+def _naming(session: Session, table: Location, erased: Erased) -> dict[str, bool]:
     return _for_files(session, table, lambda name: names_any(erased, table / name))
 
 
@@ -257,7 +257,7 @@ def _feature_model_without(run: Run, nodes: pa.Table) -> str:
     return to_json(model)
 
 
-def _clean_table(session: Session, found: Entry, table: str, erasure: Erasure, drafts: Place) -> list[str]:
+def _clean_table(session: Session, found: Entry, table: str, erasure: Erasure, drafts: Location) -> list[str]:
     """Write the files that change below `drafts`, and return their names."""
     folder = _for_tasks(found.run.folder)
     drafts = _for_tasks(drafts)
@@ -279,15 +279,15 @@ def _clean_table(session: Session, found: Entry, table: str, erasure: Erasure, d
     return [name for name, changed in _for_files(session, folder / table, clean).items() if changed]
 
 
-def _for_tasks(place: Place) -> Place:
-    return place.absolute() if isinstance(place, DirectPlace) else place
+def _for_tasks(location: Location) -> Location:
+    return location.absolute() if isinstance(location, DirectLocation) else location
 
 
-def _for_files(session: Session, table: Place, work: Callable[[str], Any]) -> dict[str, Any]:
+def _for_files(session: Session, table: Location, work: Callable[[str], Any]) -> dict[str, Any]:
     """By the name of each of the table's files: on a cluster's executors, unless only the driver reaches them."""
     names = parquet_names(table)
     spread = partial(on_executors, session.start()) if isinstance(session, ClusterSession) else in_threads
-    return dict(zip(names, spread(work, names) if isinstance(table, DirectPlace) else map(work, names), strict=True))
+    return dict(zip(names, spread(work, names) if isinstance(table, DirectLocation) else map(work, names), strict=True))
 
 
 def _without(report: Report, erased: Erased) -> Report:

@@ -13,7 +13,7 @@ from psembed.runs import catalogue, layout, locks
 from psembed.runs.catalogue import Entry, Survey
 from psembed.runs.erased import Erased
 from psembed.runs.layout import MANIFEST, REJECTED, REPORT, WITHDRAWN, Run, latest_id, require_whole, timestamp
-from psembed.runs.storage import LocalPlace, Place
+from psembed.runs.storage import DiskLocation, Location
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +70,13 @@ def export_vectors(out: str, options: ExportOptions) -> int:
 
     vectors = LocalVectors(out, options.run_id)
     binary = options.format == "word2vec-binary"
-    count, escaped = export_word2vec(vectors, LocalPlace.of(options.to).path, options.type, binary)
+    count, escaped = export_word2vec(vectors, DiskLocation.of(options.to).path, options.type, binary)
     note = f"; {escaped:,} keys have white space or % escaped as in a URL" if escaped else ""
     log.info("wrote %s vectors to %s%s", f"{count:,}", options.to, note)
     return count
 
 
-def list_runs(out: Place) -> list[dict[str, Any]]:
+def list_runs(out: Location) -> list[dict[str, Any]]:
     catalogue.require_output(out)
     found = catalogue.survey(out)
     erased = Erased.of(out)
@@ -98,7 +98,7 @@ def _describe(found: Entry, erased: Erased) -> dict[str, Any]:
     return row | {"status": found.status, "start": start, "failed_gates": list(report.failed_gates)}
 
 
-def roll_back(out: Place, options: RollbackOptions) -> Run:
+def roll_back(out: Location, options: RollbackOptions) -> Run:
     """Make an earlier run live, or the one named, and withdraw those made after it."""
     catalogue.require_output(out)
     with locks.publishing_lease(out) as turn:
@@ -121,14 +121,14 @@ def roll_back(out: Place, options: RollbackOptions) -> Run:
     return target.run
 
 
-def _named(found: Survey, out: Place, run_id: str) -> Entry:
+def _named(found: Survey, out: Location, run_id: str) -> Entry:
     for one in found.entries:
         if one.run.id == run_id:
             return one
     raise InputError(found.unreadable.get(run_id) or f"{out} has no whole run {run_id!r}; `psembed runs` lists them")
 
 
-def _before_live(found: Survey, out: Place) -> Entry:
+def _before_live(found: Survey, out: Location) -> Entry:
     """A live run whose manifest is damaged counts as the newest."""
     live = latest_id(out)
     statuses = [one.status for one in found.entries]

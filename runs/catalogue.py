@@ -30,7 +30,7 @@ from psembed.runs.layout import (
 )
 from psembed.runs.manifest import DataTime, Manifest
 from psembed.runs.report import Report
-from psembed.runs.storage import Lease, LocalPlace, Place
+from psembed.runs.storage import DiskLocation, Lease, Location
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Survey(NamedTuple):
     half_removed: list[Run]
 
 
-def survey(out: Place) -> Survey:
+def survey(out: Location) -> Survey:
     """A folder that has none of a run's files is the user's own, and an unfinished run has no manifest yet."""
     found = Survey([], {}, [])
     live = latest_id(out)
@@ -76,7 +76,7 @@ def survey(out: Place) -> Survey:
     return found
 
 
-def live_entry(out: Place) -> Entry | None:
+def live_entry(out: Location) -> Entry | None:
     """None if there is no `LATEST`, or if it names no run whose manifest can be read."""
     with suppress(InputError):
         run = Run.published(out)
@@ -84,11 +84,11 @@ def live_entry(out: Place) -> Entry | None:
     return None
 
 
-def require_output(out: Place) -> None:
+def require_output(out: Location) -> None:
     require((out / "runs").exists(), f"{out} holds no runs; give the folder that was passed as --out")
 
 
-def require_latest_unless_new(out: Place) -> None:
+def require_latest_unless_new(out: Location) -> None:
     """Refuse a folder that has lost its `LATEST`, which must not pass for one where nothing was ever published."""
     if latest_id(out) is None:
         found = survey(out)
@@ -161,7 +161,7 @@ def _refusal(run: Run, failed: dict[str, str], older: bool) -> str:
     return "\n".join([*lines, f"See {run.folder / 'report.html'}.{advice}"])
 
 
-def prune(out: Place, keep: int, just_made: str | None = None, dry_run: bool = False) -> list[str]:
+def prune(out: Location, keep: int, just_made: str | None = None, dry_run: bool = False) -> list[str]:
     """Remove all but the `keep` good, whole runs with the newest data, and return the ids.
 
     The live run stays, as do the one `just_made` and any that a run in progress follows. Rejected, withdrawn, damaged
@@ -202,7 +202,7 @@ def prune(out: Place, keep: int, just_made: str | None = None, dry_run: bool = F
 
 def _remove(run: Run) -> None:
     """Renaming the manifest ends the run in one step, and marks the rest as psembed's to remove after a crash."""
-    if isinstance(run.folder, LocalPlace) and run.folder.path.is_symlink():
+    if isinstance(run.folder, DiskLocation) and run.folder.path.is_symlink():
         run.folder.path.unlink()  # what it points to is not this folder's
     else:
         if run.manifest_file.exists():
@@ -218,7 +218,7 @@ def _seconds(found: Entry) -> float:
     return datetime.fromisoformat(found.manifest.created).timestamp()
 
 
-def verify(out: Place, run_id: str | None, say: Callable[[str], None]) -> None:
+def verify(out: Location, run_id: str | None, say: Callable[[str], None]) -> None:
     """Say of each run whether it is whole and free of erased nodes. Then fail if one is not, or if `LATEST` is bad."""
     require_output(out)
     found = survey(out)

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from psembed.errors import BusyError, NotFoundError, require
 from psembed.runs.layout import ERASED, Run
 from psembed.runs.manifest import Manifest, Record, checksum
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 
 FORMAT = 1
 NOTICE_SECONDS = 2.0  # that `erase` gives a following service to see a new revision
@@ -47,7 +47,7 @@ class _Stored(Record):
     hashes: list[_Hashes]
 
     @classmethod
-    def _migrated(cls, file: Place, stored: Any) -> Any:
+    def _migrated(cls, file: Location, stored: Any) -> Any:
         if not isinstance(stored, dict):
             raise ValueError
         version = stored.get("format", FORMAT)
@@ -66,14 +66,14 @@ class Erased:
     hashes: Mapping[str | None, np.ndarray] = field(default_factory=dict)  # rising, by type; None is every type
 
     @classmethod
-    def of(cls, out: Place) -> Self:
+    def of(cls, out: Location) -> Self:
         if not (out / ERASED).exists():
             return cls()
         stored = _Stored.load(out / ERASED, "; restore it from a backup, or delete it and erase its ids again")
         hashes = {own.type: np.frombuffer(base64.b64decode(own.base64), _HASH) for own in stored.hashes}
         return cls(stored.revision, bytes.fromhex(stored.salt), hashes)
 
-    def save(self, out: Place) -> None:
+    def save(self, out: Location) -> None:
         hashes = [
             {"type": kind, "base64": base64.b64encode(own.tobytes()).decode()} for kind, own in self.hashes.items()
         ]
@@ -127,7 +127,7 @@ class Erased:
                 f"`psembed erase {run.out}`"
             )
 
-    def require_not_lost(self, out: Place, manifest: Manifest) -> None:
+    def require_not_lost(self, out: Location, manifest: Manifest) -> None:
         require(
             self.revision or not manifest.erased,
             f"nodes were erased from run {manifest.run_id}, and {out / ERASED}, which keeps them out, is missing; "
@@ -145,7 +145,7 @@ class Erased:
 NOBODY = Erased()
 
 
-def head_of(out: Place) -> bytes:
+def head_of(out: Location) -> bytes:
     """The start of the list, which has its checksum, and so changes whenever the list does."""
     try:
         with (out / ERASED).reading() as file:
@@ -168,7 +168,7 @@ class Erasure:
     erased: Erased
     indexes: np.ndarray | None = None  # of those nodes in one run, if it has any
 
-    def clean(self, file: Place, draft: Place, further: Callable[[pa.Table], pa.Table] | None = None) -> bool:
+    def clean(self, file: Location, draft: Location, further: Callable[[pa.Table], pa.Table] | None = None) -> bool:
         """Drop the rows that name an erased node, and clean the rest `further`. If that changes it, write `draft`."""
         with file.reading() as source:
             parquet = pq.ParquetFile(source)
@@ -205,7 +205,7 @@ class Erasure:
         return gone
 
 
-def find(erased: Erased, file: Place) -> tuple[int, pa.Table]:
+def find(erased: Erased, file: Location) -> tuple[int, pa.Table]:
     """Of a file of nodes: how many it has, and the `id`, and any `type` and `index`, of those that are erased."""
     with file.reading() as source:
         parquet = pq.ParquetFile(source)
@@ -213,7 +213,7 @@ def find(erased: Erased, file: Place) -> tuple[int, pa.Table]:
     return len(nodes), nodes.filter(erased.among(nodes))
 
 
-def names_any(erased: Erased, file: Place) -> bool:
+def names_any(erased: Erased, file: Location) -> bool:
     """Whether a file of any table has an erased id."""
     with file.reading() as source:
         parquet = pq.ParquetFile(source)
@@ -222,7 +222,7 @@ def names_any(erased: Erased, file: Place) -> bool:
         return bool(naming and "mirror" not in names and Erasure(erased)._named(parquet.read(naming), False).any())
 
 
-def recounted(graph_files: list[Place], nodes: pa.Table) -> pa.Table:
+def recounted(graph_files: list[Location], nodes: pa.Table) -> pa.Table:
     """A range's nodes, with `outward` and `inward` as its cleaned files of `graph/` give them."""
     parts = []
     for file in graph_files:

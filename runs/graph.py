@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from psembed.errors import BusyError, require
 from psembed.runs.layout import Run, require_whole
 from psembed.runs.manifest import Manifest, Role, Weighting
-from psembed.runs.storage import DirectPlace
+from psembed.runs.storage import DirectLocation
 
 NODES = "nodes"
 GRAPH = "graph"
@@ -104,7 +104,7 @@ class StoredGraph:
         self._files: dict[str, dict[int, list[str]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({} if isinstance(self.run.out, DirectPlace) else {"run": None})
+        return vars(self) | ({} if isinstance(self.run.out, DirectLocation) else {"run": None})
 
     @property
     def ranges(self) -> range:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from psembed.errors import BusyError, InputError, require
 from psembed.runs.manifest import Manifest, StoredFile
 from psembed.runs.report import Report
-from psembed.runs.storage import Lease, Place
+from psembed.runs.storage import Lease, Location
 
 RUN_ID = r"^[A-Za-z0-9][A-Za-z0-9_.+=-]{0,127}$"
 MANIFEST = "manifest.json"
@@ -42,18 +42,18 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
-def latest_id(out: Place) -> str | None:
+def latest_id(out: Location) -> str | None:
     pointer = out / "LATEST"
     return pointer.read().decode("utf-8-sig", errors="replace").strip() if pointer.exists() else None
 
 
 @dataclass(frozen=True)
 class Run:
-    out: Place
+    out: Location
     id: str
 
     @classmethod
-    def published(cls, out: Place, run_id: str | None = None) -> "Run":
+    def published(cls, out: Location, run_id: str | None = None) -> "Run":
         """The run with this id, or else the live one."""
         if run_id is None:
             run_id = latest_id(out)
@@ -70,18 +70,18 @@ class Run:
         return run
 
     @property
-    def folder(self) -> Place:
+    def folder(self) -> Location:
         return self.out / "runs" / self.id
 
     @property
-    def checkpoints(self) -> Place:
+    def checkpoints(self) -> Location:
         return self.out / "checkpoints" / self.id
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
     @property
-    def manifest_file(self) -> Place:
+    def manifest_file(self) -> Location:
         return self.folder / (REJECTED if self.has(REJECTED) and not self.has(MANIFEST) else MANIFEST)
 
     def manifest(self) -> Manifest:
@@ -96,7 +96,7 @@ class Run:
             raise BusyError(f"another process has changed LATEST in {self.out} meanwhile; run this again")
 
 
-def describe(folder: Place, names: Iterable[str] | None = None) -> dict[str, StoredFile]:
+def describe(folder: Location, names: Iterable[str] | None = None) -> dict[str, StoredFile]:
     """The files with these paths below `folder`, or all that a manifest lists."""
     sizes = _contents(folder)
     names = sorted(sizes if names is None else names)
@@ -105,7 +105,7 @@ def describe(folder: Place, names: Iterable[str] | None = None) -> dict[str, Sto
     return {name: StoredFile(bytes=sizes[name], rows=rows.get(name), crc32=checksums[name]) for name in names}
 
 
-def seal(folder: Place) -> dict[str, StoredFile]:
+def seal(folder: Location) -> dict[str, StoredFile]:
     """Describe a new folder's files. Hadoop's own checksum files go, since damage to one would block a sound table."""
     for name in folder.sizes():
         if name.endswith(".crc") and _hidden(name):
@@ -137,7 +137,7 @@ def require_whole(run: Run, manifest: Manifest, *parts: str) -> None:
         )
 
 
-def replace_files(run: Run, manifest: Manifest, drafts: Place, names: Mapping[str, str]) -> None:
+def replace_files(run: Run, manifest: Manifest, drafts: Location, names: Mapping[str, str]) -> None:
     """Move files from `drafts` over the run's own, which are whole. `names` has each draft's path in the run.
 
     Meanwhile the manifest accepts both versions of each, so the run is whole wherever this is interrupted.
@@ -155,7 +155,7 @@ def replace_files(run: Run, manifest: Manifest, drafts: Place, names: Mapping[st
         manifest.save(run.manifest_file)
 
 
-def compare(folder: Place, listed: dict[str, StoredFile], read: bool = True) -> list[str]:
+def compare(folder: Location, listed: dict[str, StoredFile], read: bool = True) -> list[str]:
     """How the files below `folder` differ from those listed. A file that joins a listed table would be read with it."""
     sizes = _contents(folder)
     tables = {name.rpartition("/")[0] for name in listed if name.endswith(".parquet")}
@@ -175,7 +175,7 @@ def compare(folder: Place, listed: dict[str, StoredFile], read: bool = True) -> 
     return [f"{name} {problem}" for name, problem in sorted(problems.items())]
 
 
-def _contents(folder: Place) -> dict[str, int]:
+def _contents(folder: Location) -> dict[str, int]:
     markers = MANIFEST, REJECTED, WITHDRAWN
     return {name: size for name, size in folder.sizes().items() if not _hidden(name) and name not in markers}
 

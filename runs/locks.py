@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from psembed.errors import DivergedError, GateError, InputError, PsembedError, StorageError, require
 from psembed.runs.layout import MANIFEST, REJECTED, Run, latest_id
 from psembed.runs.manifest import Record
-from psembed.runs.storage import Lease, Place, lease
+from psembed.runs.storage import Lease, Location, lease
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Attempt(Record):
     previous: str | None = None
 
 
-def publishing_lease(out: Place) -> AbstractContextManager[Lease]:
+def publishing_lease(out: Location) -> AbstractContextManager[Lease]:
     """Held to start a run, to switch `LATEST`, and to remove or rewrite runs."""
     busy = f"another process has been changing {out} for {PATIENCE_SECONDS:g} s; try again later"
     return lease(out / "leases" / "publish", busy, PATIENCE_SECONDS)
@@ -41,7 +41,7 @@ def run_lease(run: Run) -> AbstractContextManager[Lease]:
     return lease(run.out / "leases" / f"run-{run.id}", f"another process is working on run {run.id} in {run.out}")
 
 
-def unfinished(out: Place) -> dict[str, Attempt]:
+def unfinished(out: Location) -> dict[str, Attempt]:
     """The runs that were begun and not cleared away, whether or not their processes live."""
     runs = (Run(out, name) for name in (out / "checkpoints").names())
     return {run.id: _attempt(run) for run in runs if is_unfinished(run)}
@@ -141,7 +141,7 @@ class _Failure(Record):
 
 
 @contextmanager
-def failing_once(out: Place) -> Iterator[None]:
+def failing_once(out: Location) -> Iterator[None]:
     """In a later attempt of the same YARN application, fail at once as the block did."""
     container = re.fullmatch(r"container_(?:e\d+_)?(\d+_\d+)_(\d+)_\d+", os.environ.get("CONTAINER_ID", ""))
     if not container:

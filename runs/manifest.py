@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from psembed.errors import InputError, require
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 
 FORMAT = 4
 
@@ -23,7 +23,7 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     @classmethod
-    def load(cls, file: Place, advice: str = "") -> Self:
+    def load(cls, file: Location, advice: str = "") -> Self:
         try:
             return cls.model_validate(cls._migrated(file, json.loads(file.read())))
         except ValidationError as error:
@@ -34,13 +34,13 @@ class Record(BaseModel):
             raise InputError(f"{file} is missing or damaged{advice}") from None
 
     @classmethod
-    def _migrated(cls, file: Place, stored: Any) -> Any:
+    def _migrated(cls, file: Location, stored: Any) -> Any:
         return stored
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
-    def save(self, file: Place) -> None:
+    def save(self, file: Location) -> None:
         file.replace(json.dumps(self.as_dict(), indent=2, ensure_ascii=False) + "\n")
 
 
@@ -127,12 +127,12 @@ class Manifest(DataTime):
         """Whether the run has this file or table, which is one that not every run has."""
         return any(name.partition("/")[0] == part for name in self.files or ())
 
-    def save(self, file: Place) -> None:
+    def save(self, file: Location) -> None:
         stored = self.as_dict()
         Record(**stored, **({"crc32": checksum(stored)} if self.format > 2 else {})).save(file)
 
     @classmethod
-    def _migrated(cls, file: Place, stored: Any) -> Any:
+    def _migrated(cls, file: Location, stored: Any) -> Any:
         require(isinstance(stored, dict) and "format" in stored, f"{file} is damaged, or is not a psembed manifest")
         version = stored["format"]
         require(

@@ -21,8 +21,8 @@ from psembed.psserver.machine import replacing
 from psembed.runs.erased import Erased
 from psembed.runs.layout import NAMES, RANKER, REPORT, Run, require_whole
 from psembed.runs.report import Report
-from psembed.runs.storage import Place
-from psembed.runs.storage.objects import open_place
+from psembed.runs.storage import Location
+from psembed.runs.storage.objects import open_location
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class RunReader:
         self._checked: set[str] = set()
         self.directed = self.pair[0] != self.pair[1]
 
-    def table_folder(self, table: str) -> Place:
+    def table_folder(self, table: str) -> Location:
         """A folder or a file of the run, once it is known to be whole. Every reader of a run's files asks here."""
         if table not in self._checked:
             require_whole(self.run, self.manifest, table)
@@ -110,11 +110,11 @@ class RunReader:
                     parts.append(rows if filters is None else rows.filter(filters))
         return pa.concat_tables(parts, promote_options="default") if parts else pa.table({})
 
-    def _files(self, table: str) -> list[Place]:
+    def _files(self, table: str) -> list[Location]:
         return list(self.table_folder(table).parquet_files())
 
     @contextmanager
-    def _open(self, file: Place) -> Iterator[pq.ParquetFile]:
+    def _open(self, file: Location) -> Iterator[pq.ParquetFile]:
         try:
             with file.reading() as source:
                 yield pq.ParquetFile(source)
@@ -133,7 +133,7 @@ class LocalVectors(RunReader):
     """A run on a disk or an object store, read by this process a block at a time."""
 
     def __init__(self, out: str, run_id: str | None) -> None:
-        super().__init__(Run.published(open_place(out), run_id))
+        super().__init__(Run.published(open_location(out), run_id))
 
     def blocks(
         self, node_type: str | None = None, column: str = "vector"

@@ -19,7 +19,7 @@ from psembed.psserver.specs import slices_spec
 from psembed.psserver.wire.tier_pb2 import GraphSpec, StoreSpec
 from psembed.runs.manifest import GraphLayout, Inference, Metric, Record
 from psembed.runs.report import Start, TrainingFigures
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.tasks import AnyTable
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.build import build_graph, weighting_for
@@ -177,7 +177,7 @@ class Algorithm(ABC):
     @abstractmethod
     def train(self, job: TrainingJob) -> Model: ...
 
-    def store_graph(self, folder: Place, graph: Graph) -> GraphLayout:
+    def store_graph(self, folder: Location, graph: Graph) -> GraphLayout:
         """Beside the written vectors. `graph` is its own, with the marks of any hold-out."""
         store_nodes(folder, graph.nodes)
         if graph.has_rows:

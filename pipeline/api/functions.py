@@ -39,7 +39,7 @@ from psembed.pipeline.social import spark as social
 from psembed.runs import catalogue
 from psembed.runs.layout import Run, new_run_id
 from psembed.runs.reader import RunReader
-from psembed.runs.storage import LocalPlace, Place
+from psembed.runs.storage import DiskLocation, Location
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.parquet import read_parquet
 from psembed.spark_jobs.engine.tasks import as_frame, runs_locally
@@ -87,7 +87,7 @@ def _embed_unpublished(call: Call, request: Request, settings: Settings) -> None
     if not runs_locally(call.spark):  # no folder is shared with the executors, so there are no checkpoints
         settings = settings.model_copy(update={"checkpoint_seconds": math.inf})
     with ExitStack() as stack:
-        scratch = LocalPlace(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="psembed-"))))
+        scratch = DiskLocation(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="psembed-"))))
         context = stack.enter_context(open_context(call.spark, settings))
         with context.stage("ingest"):
             ingested = ingest(call.spark, request, settings, stack)
@@ -328,25 +328,25 @@ def train(walks: "Table | list[PathLike]", out: PathLike, **keywords: Any) -> An
 
 def list_runs(out: PathLike) -> list[dict[str, Any]]:
     """The runs in `out`, oldest first, as `psembed runs --json` prints them."""
-    return upkeep.list_runs(_place(out))
+    return upkeep.list_runs(_locate(out))
 
 
 def verify(out: PathLike, **keywords: Any) -> str:
     """Check every file of every run in `out`, and return a line for each run. A damaged one raises `InputError`."""
     options = _options(upkeep.VerifyOptions, **keywords)
-    return _said(partial(catalogue.verify, _place(out), options.run_id))
+    return _said(partial(catalogue.verify, _locate(out), options.run_id))
 
 
 def rollback(out: PathLike, **keywords: Any) -> str:
     """Make the run before the live one live, or the run `to`, and return its id."""
     options = _options(upkeep.RollbackOptions, **keywords)
-    return upkeep.roll_back(_place(out), options).id
+    return upkeep.roll_back(_locate(out), options).id
 
 
 def prune(out: PathLike, keep: int, **keywords: Any) -> list[str]:
     """Remove all but `keep` of the runs in `out`, and return the ids of those that go."""
     options = _options(upkeep.PruneOptions, keep=keep, **keywords)
-    return catalogue.prune(_place(out), options.keep, dry_run=options.dry_run)
+    return catalogue.prune(_locate(out), options.keep, dry_run=options.dry_run)
 
 
 def erase(out: PathLike, ids: "Ids | None" = None, **keywords: Any) -> dict[str, int]:
@@ -374,8 +374,8 @@ def _with_edges(
     return paths, options, settings
 
 
-def _place(out: PathLike) -> Place:
-    return Call([], {}).session.place(os.fspath(out))
+def _locate(out: PathLike) -> Location:
+    return Call([], {}).session.locate(os.fspath(out))
 
 
 def _said(work: Callable[[Callable[[str], None]], None]) -> str:

@@ -22,8 +22,8 @@ from psembed.pipeline.upkeep import (
     roll_back,
 )
 from psembed.runs import catalogue
-from psembed.runs.storage import Place
-from psembed.runs.storage.objects import has_client, open_place, scheme_of
+from psembed.runs.storage import Location
+from psembed.runs.storage.objects import has_client, open_location, scheme_of
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ _SHOWN: dict[str, Any] = {"data_time": moment, "nodes": "{:,}".format, "start": 
 _out = click.argument("out")
 
 
-def _open(out: str) -> Place:
+def _open(out: str) -> Location:
     if not has_client(out) and (scheme_of(out) not in (None, "file") or "PYSPARK_GATEWAY_PORT" in os.environ):
         from psembed.spark_jobs.engine.hadoop import locate
 
         return locate(spark_for(1), out)
-    return open_place(out)
+    return open_location(out)
 
 
 @command

@@ -45,7 +45,7 @@ from psembed.pipeline.ranges.session import Sink, input_settings, require_new
 from psembed.psserver.machine import release
 from psembed.runs.graph import GRAPH, NODES
 from psembed.runs.layout import EXAMPLES, FORMER, timestamp
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame
 from psembed.spark_jobs.engine.parquet import read_parquet
@@ -173,8 +173,8 @@ def fit_and_save(
     spark = vectors.spark
     if place := None if to is None else locate(spark, to):
         require_new(place)
-        if isinstance(place, LocalPlace):
-            LocalPlace(place.path.parent).make_folder()
+        if isinstance(place, DiskLocation):
+            DiskLocation(place.path.parent).make_folder()
     with ExitStack() as stack:
         train: Callable[[TrainingData], Weights] = learner.fit
         if learner.uses_tier:  # the servers start while the examples are read

@@ -29,8 +29,8 @@ from psembed.runs.erased import Erased
 from psembed.runs.graph import GRAPH
 from psembed.runs.layout import OLD_EDGES, Run
 from psembed.runs.reader import ABSENT, RunReader
-from psembed.runs.storage import DirectPlace, LocalPlace, Place
-from psembed.runs.storage.objects import has_client, open_place, scheme_of
+from psembed.runs.storage import DirectLocation, DiskLocation, Location
+from psembed.runs.storage.objects import has_client, open_location, scheme_of
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.cells import NUMBER
 
@@ -104,16 +104,16 @@ class Session:
         self.start = cache(start)
         self.settings = settings
 
-    def place(self, text: str | Path) -> Place:
+    def locate(self, text: str | Path) -> Location:
         require(str(text), "the path is empty")
         if has_client(text) or scheme_of(text) in (None, "file"):
-            return open_place(text)
+            return open_location(text)
         from psembed.spark_jobs.engine.hadoop import locate
 
         return locate(self.start(), text)
 
     def run(self, out: str | os.PathLike[str], run_id: str | None) -> RunReader:
-        return RunReader(Run.published(self.place(os.fspath(out)), run_id))
+        return RunReader(Run.published(self.locate(os.fspath(out)), run_id))
 
     @contextmanager
     def workers(self, run: RunReader) -> Iterator[Workers]:
@@ -276,21 +276,21 @@ class Sink(Protocol):
 class Destination:
     def __init__(self, session: Session, to: str | None, header: bool = True) -> None:
         self._session = session
-        self._place = None if to is None else session.place(to)
+        self._to = None if to is None else session.locate(to)
         self._header = header
-        if self._place:
-            require_new(self._place)
+        if self._to:
+            require_new(self._to)
 
     def expect(self, rows: int) -> None:
-        require(self._place or rows <= MAX_PRINTED, f"up to {rows:,} rows are too many to print; pass --to")
+        require(self._to or rows <= MAX_PRINTED, f"up to {rows:,} rows are too many to print; pass --to")
 
     def take(self, rows: Any) -> None:
         local = isinstance(rows, Result) and rows.local
-        if local and not self._place:
+        if local and not self._to:
             self._print(rows.schema.names, zip(*(column.to_pylist() for column in rows.whole().columns), strict=True))
-        elif local and isinstance(self._place, DirectPlace):
-            _write(rows, self._place)
-            log.info("wrote %s", self._place)
+        elif local and isinstance(self._to, DirectLocation):
+            _write(rows, self._to)
+            log.info("wrote %s", self._to)
         else:
             from psembed.pipeline.ranges.spark import write_result
             from psembed.spark_jobs.engine.failures import task_errors
@@ -300,8 +300,8 @@ class Destination:
             if local:
                 frame = distributed(self._session.start(), rows.whole())
             with task_errors():
-                if self._place:
-                    write_result(frame, self._place)
+                if self._to:
+                    write_result(frame, self._to)
                 else:
                     self._print(frame.columns, frame.collect())
 
@@ -316,11 +316,11 @@ def _cell(value: object, shorten: bool) -> str:
     return printable(text, one_cell=True)
 
 
-def require_new(place: Place) -> None:
-    require(not place.exists(), f"{place} exists; remove it, or give --to a new name")
+def require_new(location: Location) -> None:
+    require(not location.exists(), f"{location} exists; remove it, or give --to a new name")
 
 
-def _write(result: Result, to: DirectPlace) -> None:
+def _write(result: Result, to: DirectLocation) -> None:
     as_csv = to.uri.lower().endswith(".csv")
     with _new_table(to, as_csv) as file:
         if as_csv:
@@ -332,20 +332,20 @@ def _write(result: Result, to: DirectPlace) -> None:
 
 
 @contextmanager
-def _new_table(to: DirectPlace, as_csv: bool) -> Iterator[IO[bytes]]:
+def _new_table(to: DirectLocation, as_csv: bool) -> Iterator[IO[bytes]]:
     """It appears whole or not at all. It is a folder that is marked with `_SUCCESS`, unless it is a local CSV file."""
     name = "part-00000.csv" if as_csv else "part-00000.parquet"
-    if not isinstance(to, LocalPlace):
+    if not isinstance(to, DiskLocation):
         with (to / name).writing() as file:
             yield file
         (to / "_SUCCESS").replace("")
         return
-    LocalPlace(to.path.parent).make_folder()
+    DiskLocation(to.path.parent).make_folder()
     with replacing(to.path) as draft:
         if not as_csv:
-            LocalPlace(draft).make_folder()
+            DiskLocation(draft).make_folder()
             (draft / "_SUCCESS").touch()
-        with LocalPlace(draft if as_csv else draft / name).writing() as file:
+        with DiskLocation(draft if as_csv else draft / name).writing() as file:
             yield file
         require_new(to)
 

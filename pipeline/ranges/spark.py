@@ -37,8 +37,8 @@ from psembed.pipeline.ranges.workers import (
 from psembed.psserver.client import Job
 from psembed.psserver.machine import replacing, scratch_beside
 from psembed.runs.reader import ABSENT, RunReader
-from psembed.runs.storage import DirectPlace, LocalPlace, Place
-from psembed.runs.storage.objects import ObjectPlace
+from psembed.runs.storage import DirectLocation, DiskLocation, Location
+from psembed.runs.storage.objects import ObjectLocation
 from psembed.spark_jobs.engine.bundles import FIELDS, Received, dealt, in_groups, shuffled
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.failures import task_errors
@@ -325,7 +325,7 @@ class RunWorkers(TaskWorkers):
 
     @property
     def _direct(self) -> bool:
-        return isinstance(self._folder, DirectPlace)
+        return isinstance(self._folder, DirectLocation)
 
     def _dealt(self, need: Need) -> tuple[DataFrame, Parts]:
         """Where nothing has to be sent, a task takes several ranges, and so opens what is shared only once."""
@@ -358,13 +358,13 @@ def bundles_of(kind: str, table: AnyTable, bounds: np.ndarray, total: int) -> Da
 
 def is_elsewhere(spark: SparkSession) -> bool:
     """Whether its tasks, or the paths that have no scheme, are not this machine's."""
-    return not runs_locally(spark) or not isinstance(locate(spark, "."), LocalPlace)
+    return not runs_locally(spark) or not isinstance(locate(spark, "."), DiskLocation)
 
 
 class ClusterSession(Session):
     """Its tables are DataFrames."""
 
-    def place(self, text: str | Path) -> Place:
+    def locate(self, text: str | Path) -> Location:
         return locate(self.start(), text)
 
     def labels(self, path: str, encoding: str) -> DataFrame:
@@ -436,11 +436,11 @@ def _tier_space(context: Context, until: ExitStack) -> TierSpace:
     return TierSpace(until.enter_context(Job(context.tier, "rows")), context.link.connect, context.settings.replicas)
 
 
-def write_result(frame: DataFrame, to: Place, csv_by_name: bool = True) -> None:
+def write_result(frame: DataFrame, to: Location, csv_by_name: bool = True) -> None:
     """A local result appears whole or not at all. Elsewhere it is a folder, which Spark marks with `_SUCCESS`."""
     require_new(to)
     as_csv = csv_by_name and to.uri.lower().endswith(".csv")
-    if isinstance(to, LocalPlace):
+    if isinstance(to, DiskLocation):
         _write_local(frame, to, as_csv)
     else:
         try:
@@ -454,19 +454,19 @@ def write_result(frame: DataFrame, to: Place, csv_by_name: bool = True) -> None:
     log.info("wrote %s", to)
 
 
-def _write_local(frame: DataFrame, to: LocalPlace, as_csv: bool) -> None:
+def _write_local(frame: DataFrame, to: DiskLocation, as_csv: bool) -> None:
     with replacing(to.path) as draft, scratch_beside(to.path) as scratch:
-        LocalPlace(scratch).make_folder()
-        check_shared(frame.sparkSession, LocalPlace(scratch))
+        DiskLocation(scratch).make_folder()
+        check_shared(frame.sparkSession, DiskLocation(scratch))
         if as_csv:
-            _write_csv(frame, LocalPlace(scratch / "parts"), header=False)
+            _write_csv(frame, DiskLocation(scratch / "parts"), header=False)
             _join_parts(frame.columns, scratch / "parts", draft)
         else:
-            write_parquet(frame, LocalPlace(draft), floats=False)
+            write_parquet(frame, DiskLocation(draft), floats=False)
         require_new(to)
 
 
-def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:
+def _write_csv(frame: DataFrame, folder: Location, header: bool) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     plain = frame.toDF(*(f"c{i}" for i in range(len(frame.columns))))
     texts = {f.name: F.col(f.name).cast("string") for f in plain.schema if not isinstance(f.dataType, NumericType)}
@@ -476,7 +476,7 @@ def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:
         {name: F.regexp_replace(text, _FORMULA, "'$0") for name, text in texts.items()}
     )
     with task_errors():
-        if isinstance(folder, ObjectPlace):
+        if isinstance(folder, ObjectLocation):
             _write_lines(safe.select(F.to_csv(F.struct("*"), _CSV)), folder, csv_header(frame.columns))
         else:
             named = safe.toDF(*(re.sub(_FORMULA, r"'\g<0>", name) for name in frame.columns)) if header else safe
@@ -484,7 +484,7 @@ def _write_csv(frame: DataFrame, folder: Place, header: bool) -> None:
     warn_of_formulas(seen.get["cells"])
 
 
-def _write_lines(lines: DataFrame, folder: ObjectPlace, header: bytes) -> None:
+def _write_lines(lines: DataFrame, folder: ObjectLocation, header: bytes) -> None:
     """A file for each partition, which another attempt at its task replaces."""
 
     def write(batches: Batches) -> None:

@@ -33,7 +33,7 @@ from psembed.pipeline.ranges import (
 )
 from psembed.runs.graph import GRAPH, NODES, ROW_COLUMNS, StoredGraph
 from psembed.runs.reader import RunReader
-from psembed.runs.storage import DirectPlace
+from psembed.runs.storage import DirectLocation
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -158,7 +158,7 @@ class RunRanges:
         self.bounds = starts_of([counts[path] for path in self._files])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({} if isinstance(self._folder, DirectPlace) else {"_folder": None})
+        return vars(self) | ({} if isinstance(self._folder, DirectLocation) else {"_folder": None})
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

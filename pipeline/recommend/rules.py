@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from psembed.errors import InputError, require
-from psembed.runs.storage.objects import open_place
+from psembed.runs.storage.objects import open_location
 
 
 def _as_text(value: Any) -> str:
@@ -163,7 +163,7 @@ def _read(path: str) -> Any:
         return found
 
     try:
-        document = yaml.compose(open_place(path).read(), yaml.SafeLoader)
+        document = yaml.compose(open_location(path).read(), yaml.SafeLoader)
         return plain(document) if document else {}
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not YAML or JSON: {' '.join(str(error).split())}") from None

@@ -35,7 +35,7 @@ from psembed.runs.graph import NODES
 from psembed.runs.layout import CODES, RANKER
 from psembed.runs.manifest import Record
 from psembed.runs.reader import RunReader
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Versioned(Record):
     format: int
 
     @classmethod
-    def _migrated(cls, file: Place, stored: Any) -> Any:
+    def _migrated(cls, file: Location, stored: Any) -> Any:
         version = stored.get("format", FORMAT) if isinstance(stored, dict) else FORMAT
         require(
             version in (1, FORMAT), f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed"
@@ -113,11 +113,11 @@ class Ranker:
     network: RankerNetwork
 
     @classmethod
-    def load(cls, file: Place) -> "Ranker":
+    def load(cls, file: Location) -> "Ranker":
         return StoredRanker.load(file).opened()
 
 
-def version_of(file: Place) -> int:
+def version_of(file: Location) -> int:
     return Versioned.load(file).format
 
 

@@ -12,7 +12,7 @@ from psembed.runs import catalogue
 from psembed.runs.catalogue import Entry, has_older_data
 from psembed.runs.layout import WITHDRAWN, Run, damage, latest_id
 from psembed.runs.manifest import DataTime, Manifest
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.sources.times import Period, instant
 
@@ -32,7 +32,7 @@ class PreviousRun(NamedTuple):
         return not (settings.cold or self.later)
 
 
-def choose_previous(out: Place, settings: Settings) -> PreviousRun | None:
+def choose_previous(out: Location, settings: Settings) -> PreviousRun | None:
     """The live run. For a backfill, the newest run in the same space whose data is no later than the backfill's."""
     catalogue.require_latest_unless_new(out)
     if latest_id(out) is None:

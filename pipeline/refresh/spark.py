@@ -19,7 +19,7 @@ from psembed.runs.graph import GRAPH, NODES
 from psembed.runs.layout import FORMER, HOLDOUT, OLD_EDGES, Run
 from psembed.runs.manifest import GraphLayout, Manifest, Record
 from psembed.runs.reader import ABSENT
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed, nullable
 from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_parquet
 from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, TaskTable, as_task_table, run_on
@@ -213,7 +213,7 @@ def has_seen(spark: SparkSession, run: Run, manifest: Manifest, keys: np.ndarray
     return seen
 
 
-def store_former(spark: SparkSession, folder: Place, directed: bool, previous: Run, manifest: Manifest) -> None:
+def store_former(spark: SparkSession, folder: Location, directed: bool, previous: Run, manifest: Manifest) -> None:
     """List the pairs of the nodes in `folder` that the `previous` run had trained on, and that its graph lacks."""
     nodes = read_parquet(spark, folder / NODES)
     indexes = with_key(nodes).select("key", "index")
@@ -227,7 +227,7 @@ def store_former(spark: SparkSession, folder: Place, directed: bool, previous: R
         ends = ("src", "dst") if directed else (F.least("src", "dst"), F.greatest("src", "dst"))
         return rows.select(*ends).toDF("src", "dst")
 
-    def edges(run: Place) -> DataFrame:
+    def edges(run: Location) -> DataFrame:
         return read_parquet(spark, run / GRAPH).where("not mirror").select("src", "dst")
 
     earlier = with_key(read_parquet(spark, previous.folder / NODES)).select("key", F.col("index").alias("earlier"))
@@ -331,7 +331,7 @@ def shuffled_within(kinds: np.ndarray, random: np.random.Generator) -> np.ndarra
     return partners
 
 
-def retain_departed(folder: Place, layout: GraphLayout, matching: Matching, refreshes: int, dim: int) -> int:
+def retain_departed(folder: Location, layout: GraphLayout, matching: Matching, refreshes: int, dim: int) -> int:
     """Add the nodes that have been absent for up to `refreshes` to the tables in `folder`, and count them."""
     if not (refreshes and matching.counts["unmatched"]):
         return 0

@@ -18,7 +18,7 @@ from markupsafe import Markup
 from psembed.runs.layout import PAGE, REPORT, Run, replace_files
 from psembed.runs.manifest import Manifest
 from psembed.runs.report import Report, verdict
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 
 MISSING = "\N{EN DASH}"
 # What a browser would drop, or let reorder the text around it, and the halves of characters that UTF-8 cannot hold.
@@ -156,7 +156,7 @@ def scatter(points: Sequence[dict[str, Any]]) -> Scatter | None:
     return Scatter(marks, legend, types.total() - sum(count for _, count in legend))
 
 
-def write_report(folder: Place, report: Report, manifest: Manifest) -> None:
+def write_report(folder: Location, report: Report, manifest: Manifest) -> None:
     """Write `report.json` and its page."""
     report.save(folder / REPORT)
     (folder / PAGE).replace(render(report.as_dict(), manifest.as_dict()))

@@ -25,7 +25,7 @@ from psembed.psserver.client import tier_status
 from psembed.psserver.client.graph import GraphClient
 from psembed.runs.erased import NOBODY, Erased
 from psembed.runs.report import InputSummary
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.executors import capacity_for, check_shared
 from psembed.spark_jobs.engine.internals import cache_frame
@@ -183,7 +183,7 @@ def walk_table(nodes: Nodes, link: TierLink, store: str, walker: Walker, total: 
     return steps.select(keys["id"].alias("walk"), *([keys["type"].alias("types")] if nodes.typed else []))
 
 
-def write_walks(context: Context, edges: Sequence[str], out: Place) -> None:
+def write_walks(context: Context, edges: Sequence[str], out: Location) -> None:
     """Write the walks to a new folder. Spark marks it with `_SUCCESS` once it is complete."""
     require(not out.names(), f"{out} exists; name a new folder")
     out.make_folder()

@@ -37,7 +37,7 @@ from psembed.runs.layout import EXAMPLES, FORMER, NAMES
 from psembed.runs.manifest import DataTime, GraphLayout
 from psembed.runs.reader import ABSENT
 from psembed.runs.report import TaskScores, TrainingFigures
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed
@@ -233,7 +233,7 @@ class TuneRequest(NamedTuple):
             f"{out} has a live run that is not tuned, whose refreshes and models would stop; name another folder",
         )
 
-    def require_none_of(self, erased: Erased, out: Place) -> None:
+    def require_none_of(self, erased: Erased, out: Location) -> None:
         require(
             not any(names_any(erased, file) for file in self.run.table_folder("embeddings").parquet_files()),
             f"{self.run.name} has nodes that were erased from {out}; erase them from {self.run.run.out} too",
@@ -328,7 +328,7 @@ class Tuning(Algorithm):
                 )
         return Model(_tuned_table(run, graph.vectors, tuner, link), self._state, "cosine", figures)
 
-    def store_graph(self, folder: Place, graph: Graph) -> GraphLayout:
+    def store_graph(self, folder: Location, graph: Graph) -> GraphLayout:
         """The run's other nodes follow the graph's, and keep their directions."""
         run = self._run
         layout = super().store_graph(folder, graph)
@@ -350,7 +350,7 @@ class Tuning(Algorithm):
         self._store_pairs(folder)
         return layout
 
-    def _store_pairs(self, folder: Place) -> None:
+    def _store_pairs(self, folder: Location) -> None:
         """What the vectors have learnt from beside the graph, which must never be scored."""
         run = self._run
         taught = self._taught

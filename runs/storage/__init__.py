@@ -1,4 +1,4 @@
-"""A `Place` is a file or a folder on any storage. Processes that share one take turns by leases.
+"""A `Location` is a file or a folder on any storage. Processes that share one take turns by leases.
 
 The local kind is here, object stores are in `objects`, and Hadoop's file systems in `spark_jobs.engine.hadoop`.
 """
@@ -39,7 +39,7 @@ def in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         return list(threads.map(work, items))
 
 
-class Place(ABC):
+class Location(ABC):
     """A call that fails raises NotFoundError, another InputError if the storage refuses it, or else StorageError."""
 
     @property
@@ -111,12 +111,12 @@ class Place(ABC):
         """Put this file in the place of another, so that a reader finds the one or the other, whole."""
 
 
-class DirectPlace(Place):
+class DirectLocation(Location):
     """One that Python reaches by itself, so that a task can be sent it and write there."""
 
     @abstractmethod
     def absolute(self) -> Self:
-        """The same place, for a process that has another working folder."""
+        """The same location, for a process that has another working folder."""
 
     @abstractmethod
     def stamp(self) -> list[tuple[object, ...]]:
@@ -142,16 +142,16 @@ class DirectPlace(Place):
         return in_threads(work, items)
 
 
-def _checksum(place: DirectPlace) -> int:
+def _checksum(location: DirectLocation) -> int:
     checksum = 0
-    with place.reading() as file:
+    with location.reading() as file:
         while block := file.read(_BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
     return checksum
 
 
 @dataclass(frozen=True)
-class LocalPlace(DirectPlace):
+class DiskLocation(DirectLocation):
     """Needs no JVM. Hadoop's own local file system does not replace a file in one step."""
 
     path: Path
@@ -272,9 +272,9 @@ class Lease(ABC):
 
 
 @contextmanager
-def lease(place: Place, busy: str, patience: float = 0) -> Iterator[Lease]:
-    """Hold the lease at `place`. If a live process has it for `patience` seconds more, fail with the message `busy`."""
-    own = _Lock(place.path) if isinstance(place, LocalPlace) else _Renewed(place)
+def lease(location: Location, busy: str, patience: float = 0) -> Iterator[Lease]:
+    """Hold the lease. If a live process has it for `patience` seconds more, fail with the message `busy`."""
+    own = _Lock(location.path) if isinstance(location, DiskLocation) else _Renewed(location)
     deadline = time.monotonic() + patience
     while not own.take():
         if time.monotonic() >= deadline:
@@ -327,7 +327,7 @@ class _Renewed(Lease):
     then writes a file named by its token, and lists the folder. The later one must see the other's file, and gives way.
     """
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._token = uuid.uuid4().hex
         self._released = threading.Event()

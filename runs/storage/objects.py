@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from psembed.errors import InputError, NotFoundError, PsembedError, StorageError, require, require_extra
-from psembed.runs.storage import DirectPlace, LocalPlace, in_threads
+from psembed.runs.storage import DirectLocation, DiskLocation, in_threads
 
 # A user and a password, which may hold a slash, but not a host and a port; or a signed query, but not a glob's `?`.
 SECRET = re.compile(r"(?<=://)[^/@:\[]*:(?!\d+/)[^@]*@|\?(?:[^?]*&)?[\w-]*(?i:sig|token|credential|key)[\w-]*=.*")
@@ -103,13 +103,13 @@ def without_secrets(text: str) -> str:
     return SECRET.sub("", text) if scheme_of(text) else text
 
 
-def open_place(text: str | Path) -> DirectPlace:
+def open_location(text: str | Path) -> DirectLocation:
     """For the commands that need no Java."""
-    return ObjectPlace.of(str(text)) if scheme_of(text) in CLIENTS else LocalPlace.of(without_secrets(str(text)))
+    return ObjectLocation.of(str(text)) if scheme_of(text) in CLIENTS else DiskLocation.of(without_secrets(str(text)))
 
 
 @dataclass(frozen=True)
-class ObjectPlace(DirectPlace):
+class ObjectLocation(DirectLocation):
     """A folder exists while it holds an object. An object appears whole, or not at all."""
 
     root: str  # scheme://bucket
@@ -216,7 +216,7 @@ class ObjectPlace(DirectPlace):
         else:
             below = self._below()
             objects = {name for name, about in below.items() if about["type"] == "file"}
-            in_threads(ObjectPlace._delete, [self / name for name in objects])
+            in_threads(ObjectLocation._delete, [self / name for name in objects])
             if self._client == _AZURE:  # with a hierarchical namespace, folders are real, and go once they are empty
                 for name in sorted(below.keys() - objects, reverse=True):
                     (self / name)._delete()
@@ -297,7 +297,7 @@ class ObjectPlace(DirectPlace):
 
     @contextmanager
     def _asking(self, failure: str) -> Iterator[tuple[Any, str]]:
-        """The client, which fsspec keeps for each process, and this place's path as the client spells it."""
+        """The client, which fsspec keeps for each process, and this location's path as the client spells it."""
         import fsspec
 
         options = {"anon": False} if self._client == _AZURE else {}

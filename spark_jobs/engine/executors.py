@@ -25,7 +25,7 @@ from psembed.psserver.serving import Endpoint
 from psembed.psserver.specs import SERVER_THREADS
 from psembed.psserver.transport import host_of
 from psembed.psserver.wire.tier_pb2 import Empty, MapReply, MapRequest
-from psembed.runs.storage import LocalPlace, Place
+from psembed.runs.storage import DiskLocation, Location
 from psembed.spark_jobs.engine.internals import is_remote
 from psembed.spark_jobs.engine.session import Grant
 from psembed.spark_jobs.engine.tasks import TierLink, run_tasks, runs_locally, slots
@@ -76,9 +76,9 @@ def check_reach(spark: SparkSession, link: TierLink) -> None:
     run_tasks(spark, slots(spark), reach)
 
 
-def check_shared(spark: SparkSession, folder: Place) -> None:
+def check_shared(spark: SparkSession, folder: Location) -> None:
     """Refuse a local folder that executors do not see: each would write its rows to its own disk, and lose them."""
-    if runs_locally(spark) or not isinstance(folder, LocalPlace):
+    if runs_locally(spark) or not isinstance(folder, DiskLocation):
         return
     with tempfile.NamedTemporaryFile(dir=folder.path.absolute(), prefix=".seen-") as marker:
         path = marker.name

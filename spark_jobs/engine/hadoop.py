@@ -1,4 +1,4 @@
-"""Files and folders on any file system that Hadoop knows, and which kind of `Place` a user's path is."""
+"""Files and folders on any file system that Hadoop knows, and which kind of `Location` a user's path is."""
 
 import re
 import tempfile
@@ -18,8 +18,8 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import InputError, NotFoundError, PsembedError, StorageError, require, require_extra
-from psembed.runs.storage import LocalPlace, Place, in_threads
-from psembed.runs.storage.objects import CLIENTS, ObjectPlace, has_client, scheme_of, without_secrets
+from psembed.runs.storage import DiskLocation, Location, in_threads
+from psembed.runs.storage.objects import CLIENTS, ObjectLocation, has_client, scheme_of, without_secrets
 from psembed.spark_jobs.engine.failures import storage_error, task_errors
 from psembed.spark_jobs.engine.internals import is_remote
 from psembed.spark_jobs.engine.parquet import LITERAL_PATHS
@@ -36,7 +36,7 @@ FEW_FILES = 8  # the driver reads so many sooner than a job would
 
 
 @dataclass(frozen=True)
-class HadoopPlace(Place):
+class HadoopLocation(Location):
     """Where a rename replaces a file, its successor waits as `.NAME.next`, whole, before the old file is touched.
 
     If a fault then comes between the deletion and the rename, the next look at the file or its folder finishes the job.
@@ -115,7 +115,7 @@ class HadoopPlace(Place):
         with ExitStack() as stack:
             with _failing(f"cannot read {self}"):
                 local = stack.enter_context(self._downloaded())
-            yield stack.enter_context(LocalPlace(Path(local)).reading())
+            yield stack.enter_context(DiskLocation(Path(local)).reading())
 
     @contextmanager
     def writing(self) -> Iterator[Any]:
@@ -181,9 +181,9 @@ class HadoopPlace(Place):
 
     def remove(self) -> None:
         with _failing(f"cannot remove {self}"):
-            for place in (self._successor, self) if self._renames else (self,):
-                if not self._files.delete(place._path, True) and self._files.exists(place._path):
-                    raise StorageError(f"cannot remove {place}: the storage gave no reason; try again later")
+            for location in (self._successor, self) if self._renames else (self,):
+                if not self._files.delete(location._path, True) and self._files.exists(location._path):
+                    raise StorageError(f"cannot remove {location}: the storage gave no reason; try again later")
 
     def _recover_among(self, paths: Collection[str]) -> bool:
         """Restore the files of which this folder's listing has only the successor. Returns whether there were any."""
@@ -273,7 +273,7 @@ class HadoopPlace(Place):
         return type(self)(self._spark, self._files, path(folder, path(None, None, name)))
 
 
-def through_hadoop(spark: SparkSession, text: str | Path) -> Place:
+def through_hadoop(spark: SparkSession, text: str | Path) -> Location:
     """Resolve a path as Spark does: one with no scheme is on the cluster's default file system."""
     with _failing(f"cannot write to {text}"):
         assert spark._jvm
@@ -282,7 +282,7 @@ def through_hadoop(spark: SparkSession, text: str | Path) -> Place:
         path = parse(str(text)) if re.match(r"[\w+.-]+:/", str(text)) else parse(None, None, str(text))
         files = path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
         path = files.makeQualified(path)
-    return LocalPlace.of(text) if path.toUri().getScheme() == "file" else HadoopPlace(spark, files, path)
+    return DiskLocation.of(text) if path.toUri().getScheme() == "file" else HadoopLocation(spark, files, path)
 
 
 @contextmanager
@@ -293,7 +293,7 @@ def _failing(what: str) -> Iterator[None]:
         raise storage_error(error, what) from None
 
 
-def locate(spark: SparkSession, text: str | Path) -> Place:
+def locate(spark: SparkSession, text: str | Path) -> Location:
     """An object store goes through its Python client if that is installed, and all else through Hadoop.
 
     Spark Connect offers no Hadoop, so there a path with no scheme is on a disk that the cluster shares with the client.
@@ -302,11 +302,11 @@ def locate(spark: SparkSession, text: str | Path) -> Place:
     shown = without_secrets(str(text))
     scheme = scheme_of(text)
     if has_client(text) or (is_remote(spark) and scheme in CLIENTS):
-        return ObjectPlace.of(str(text), partial(on_executors, spark))
+        return ObjectLocation.of(str(text), partial(on_executors, spark))
     require(shown == str(text), f"{shown} was given with credentials in it; put them in Hadoop's configuration")
     if is_remote(spark):
         require(scheme in (None, "file"), f"{text}: through Spark Connect, use S3, GCS, Azure or a mounted folder")
-        return LocalPlace.of(text)
+        return DiskLocation.of(text)
     try:
         return through_hadoop(spark, text)
     except InputError as error:
@@ -320,4 +320,4 @@ def on_executors(spark: SparkSession, work: Callable[[Any], Any], items: Sequenc
         return in_threads(work, items)
     count = min(len(items), slots(spark))
     shares = run_tasks(spark, count, lambda number: in_threads(work, items[number::count]))
-    return [shares[place % count][place // count] for place in range(len(items))]
+    return [shares[number % count][number // count] for number in range(len(items))]

@@ -19,8 +19,8 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
 from psembed.errors import PsembedError, require
-from psembed.runs.storage import DirectPlace, Place
-from psembed.runs.storage.objects import ObjectPlace
+from psembed.runs.storage import DirectLocation, Location
+from psembed.runs.storage.objects import ObjectLocation
 from psembed.spark_jobs.engine.bundles import Received, shuffled
 from psembed.spark_jobs.engine.failures import task_errors
 from psembed.spark_jobs.engine.internals import distributed, nullable
@@ -48,11 +48,11 @@ ROWS_A_BATCH = 8192
 DRAFTS = "_temporary"
 
 
-def write_tables(tables: Mapping[Place, AnyTable], dim: int = 0, floats: bool = True, append: bool = False) -> None:
+def write_tables(tables: Mapping[Location, AnyTable], dim: int = 0, floats: bool = True, append: bool = False) -> None:
     """As `write_parquet`. Those that are columns of one `TaskTable` take one job between them."""
-    jobs: dict[object, dict[DirectPlace, TaskTable]] = {}
+    jobs: dict[object, dict[DirectLocation, TaskTable]] = {}
     for folder, table in tables.items():
-        if isinstance(table, TaskTable) and isinstance(folder, DirectPlace):
+        if isinstance(table, TaskTable) and isinstance(folder, DirectLocation):
             jobs.setdefault(table.make, {})[folder] = table
         else:
             write_parquet(as_frame(table), folder, floats=floats, append=append, dim=dim)
@@ -61,7 +61,9 @@ def write_tables(tables: Mapping[Place, AnyTable], dim: int = 0, floats: bool = 
             write_from_tasks(together, floats, append)
 
 
-def write_parquet(frame: DataFrame, folder: Place, *, floats: bool = True, append: bool = False, dim: int = 0) -> None:
+def write_parquet(
+    frame: DataFrame, folder: Location, *, floats: bool = True, append: bool = False, dim: int = 0
+) -> None:
     """Write a new folder, or add to one. With `floats`, skip the dictionary and compression, which only cost time.
 
     `dim` is that of the vectors in a row, which holds up to three.
@@ -69,27 +71,27 @@ def write_parquet(frame: DataFrame, folder: Place, *, floats: bool = True, appen
     options = {"compression": "none", "parquet.enable.dictionary": "false"} if floats else {}
     options["maxRecordsPerFile"] = str(MAX_FILE_BYTES // (ROW_BYTES + 12 * dim))
     with task_errors():
-        if isinstance(folder, ObjectPlace):
+        if isinstance(folder, ObjectLocation):
             write_from_tasks({folder: as_task_table(frame)}, floats, append)
         else:
             frame.write.options(**options).mode("append" if append else "error").parquet(folder.uri)
 
 
-def read_parquet(spark: SparkSession, folder: Place) -> DataFrame:
-    if isinstance(folder, ObjectPlace):
+def read_parquet(spark: SparkSession, folder: Location) -> DataFrame:
+    if isinstance(folder, ObjectLocation):
         return as_frame(read_in_tasks(spark, folder))
     with task_errors():
         return spark.read.options(**LITERAL_PATHS).parquet(folder.uri)
 
 
-def read_rows(spark: SparkSession, folder: Place) -> TaskTable:
+def read_rows(spark: SparkSession, folder: Location) -> TaskTable:
     """For Python's tasks, which read the files themselves where they can."""
-    if isinstance(folder, DirectPlace):
+    if isinstance(folder, DirectLocation):
         return read_in_tasks(spark, folder)
     return as_task_table(read_parquet(spark, folder))
 
 
-def parquet_names(folder: Place) -> list[str]:
+def parquet_names(folder: Location) -> list[str]:
     return sorted(name for name in folder.names() if name.endswith(".parquet") and name[0] not in "._")
 
 
@@ -97,15 +99,15 @@ def parquet_names(folder: Place) -> list[str]:
 class FileGroups:
     """Parquet files in groups, of which task K reads group K, whatever other bundles it gets. Tasks are sent it."""
 
-    folder: DirectPlace | None  # None where only Hadoop reaches it, so that Spark brings a task its files
+    folder: DirectLocation | None  # None where only Hadoop reaches it, so that Spark brings a task its files
     groups: list[list[str]]  # of paths like `table/file`
 
     @classmethod
-    def of(cls, spark: SparkSession, folder: Place, groups: list[list[str]]) -> tuple["FileGroups", DataFrame]:
+    def of(cls, spark: SparkSession, folder: Location, groups: list[list[str]]) -> tuple["FileGroups", DataFrame]:
         """With the bundles that the tasks need, in a partition for each group."""
         count = len(groups)
         route = number_array(partition_numbers(count))[F.col("number")].alias("route")
-        if isinstance(folder, DirectPlace):
+        if isinstance(folder, DirectLocation):
             numbers = spark.range(0, count, 1, count).select(F.col("id").cast("int").alias("number"))
             empty = numbers.select(route, "number", F.lit("").alias("kind"), F.lit(None).cast("binary").alias("data"))
             return cls(folder.absolute(), groups), empty
@@ -138,45 +140,45 @@ class FileGroups:
             yield from file.iter_batches(ROWS_A_BATCH, columns=columns)
 
 
-def write_from_tasks(tables: Mapping[DirectPlace, TaskTable], floats: bool = True, append: bool = False) -> None:
+def write_from_tasks(tables: Mapping[DirectLocation, TaskTable], floats: bool = True, append: bool = False) -> None:
     """In one Spark job. The tables are columns of the same one. A file is named by its partition, as in Spark."""
     first = next(iter(tables.values()))
-    schemas = {place: to_arrow_schema(one.schema) for place, one in tables.items()}
+    schemas = {location: to_arrow_schema(one.schema) for location, one in tables.items()}
     make = first.make
     names = list(dict.fromkeys(name for table in tables.values() for name in table.columns))
-    drafts = {place: place.absolute() / DRAFTS for place in tables}
+    drafts = {location: location.absolute() / DRAFTS for location in tables}
 
     def write(batches: Batches) -> list[list[str]]:
         with ExitStack() as stack:
             writers = [
-                stack.enter_context(_Drafts(drafts[place], schema, floats, partition_number()))
-                for place, schema in schemas.items()
+                stack.enter_context(_Drafts(drafts[location], schema, floats, partition_number()))
+                for location, schema in schemas.items()
             ]
             for made in make(batches, names):
                 for writer in writers:
                     writer.add(made)
         return [writer.names for writer in writers]
 
-    for place in tables:
-        require(append or not place.exists(), f"{place} exists already")
+    for location in tables:
+        require(append or not location.exists(), f"{location} exists already")
     try:
-        for place in tables:
-            drafts[place].make_folder()
+        for location in tables:
+            drafts[location].make_folder()
         written = run_on_partitions(first.source, write)
-        for number, (place, schema) in enumerate(schemas.items()):
+        for number, (location, schema) in enumerate(schemas.items()):
             files = [name for task in written for name in task[number]]
             if not (files or append):  # so that the table has a schema
-                with _Drafts(drafts[place], schema, floats, 0) as empty:
+                with _Drafts(drafts[location], schema, floats, 0) as empty:
                     empty.flush()
                 files = empty.names
-            _commit(drafts[place], files, place)
+            _commit(drafts[location], files, location)
     finally:
         for folder in drafts.values():
             with suppress(PsembedError, OSError):  # readers skip it
                 folder.remove()
 
 
-def read_in_tasks(spark: SparkSession, folder: DirectPlace) -> TaskTable:
+def read_in_tasks(spark: SparkSession, folder: DirectLocation) -> TaskTable:
     """A task for each file."""
     sizes = folder.absolute().parquet_files()
     require(files := list(sizes), f"{folder} holds no table")
@@ -197,7 +199,7 @@ def read_in_tasks(spark: SparkSession, folder: DirectPlace) -> TaskTable:
     return TaskTable(numbers.selectExpr(f"id div {stride}"), read, schema)
 
 
-def _commit(drafts: DirectPlace, files: list[str], folder: DirectPlace) -> None:
+def _commit(drafts: DirectLocation, files: list[str], folder: DirectLocation) -> None:
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda name: (drafts / name).move_over(folder / name), files))
     (folder / "_SUCCESS").replace("")
@@ -206,7 +208,7 @@ def _commit(drafts: DirectPlace, files: list[str], folder: DirectPlace) -> None:
 class _Drafts(ExitStack):
     """One task's files of one table. With `floats`, they skip the dictionary and compression, which only cost time."""
 
-    def __init__(self, folder: DirectPlace, schema: pa.Schema, floats: bool, partition: int) -> None:
+    def __init__(self, folder: DirectLocation, schema: pa.Schema, floats: bool, partition: int) -> None:
         super().__init__()
         self._partition = partition
         self._folder = folder

@@ -15,7 +15,7 @@ from psembed.runs.graph import GRAPH, NODE_COLUMNS, NODES, Block, files_by_range
 from psembed.runs.manifest import GraphLayout, Weighting
 from psembed.runs.reader import RunReader
 from psembed.runs.report import InputSummary
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.bundles import Received
 from psembed.spark_jobs.engine.internals import cache_frame
 from psembed.spark_jobs.engine.parquet import FileGroups, read_rows, write_tables
@@ -39,7 +39,7 @@ def marked(nodes: pa.Table) -> pa.Table:
     return nodes.append_column("retained", pa.repeat(False, len(nodes)))
 
 
-def store_nodes(folder: Place, nodes: Nodes) -> None:
+def store_nodes(folder: Location, nodes: Nodes) -> None:
     read = nodes.rows.reader
 
     def rows(batches: Batches) -> Iterator[pa.Table]:
@@ -49,11 +49,13 @@ def store_nodes(folder: Place, nodes: Nodes) -> None:
     write_tables({folder / NODES: table}, floats=False)
 
 
-def store_rows(folder: Place, blocks: Blocks) -> None:
+def store_rows(folder: Location, blocks: Blocks) -> None:
     write_tables({folder / GRAPH: blocks.table(blocks.row_schema, lambda block: [block.rows])}, floats=False)
 
 
-def append_nodes(folder: Place, layout: GraphLayout, rows: DataFrame, tables: Mapping[str, Sequence], dim: int) -> int:
+def append_nodes(
+    folder: Location, layout: GraphLayout, rows: DataFrame, tables: Mapping[str, Sequence], dim: int
+) -> int:
     """Add nodes that have no edge to a run, in further ranges of its `layout`, and count them.
 
     `rows` has `id`, any `type`, `key`, `is_source`, `retained`, and the columns of each of the `tables`.

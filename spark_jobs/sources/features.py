@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from psembed.errors import InputError, require
 from psembed.runs.erased import NOBODY, Erased
-from psembed.runs.storage.objects import open_place
+from psembed.runs.storage.objects import open_location
 from psembed.spark_jobs.sources import SourceSettings, names
 from psembed.spark_jobs.sources.cells import (
     DATE_LIKE,
@@ -446,7 +446,7 @@ def stamp_of(given: str, types: Collection[str | None]) -> str:
     prefix, _, rest = given.partition("=")
     storage = Storage()
     listings = list_inputs([rest if rest and prefix in types else given], lambda at: (storage, storage.qualified(at)))
-    return repr([(match, open_place(match).stamp()) for listing in listings for match in listing.matches])
+    return repr([(match, open_location(match).stamp()) for listing in listings for match in listing.matches])
 
 
 def are_missing(cells: pa.Array) -> np.ndarray:

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from psembed.errors import InputError, local_error, require
-from psembed.runs.storage.objects import open_place, scheme_of
+from psembed.runs.storage.objects import open_location, scheme_of
 from psembed.spark_jobs.sources import Format
 from psembed.spark_jobs.sources.tables import TEXT, Field, File
 
@@ -101,7 +101,7 @@ def detect_format(name: str, head: bytes) -> Format:
 def opened(path: str) -> Iterator[Any]:
     """A binary file, decompressed if its extension names a codec."""
     try:
-        with open_place(path).reading() as file:
+        with open_location(path).reading() as file:
             try:
                 yield pa.CompressedInputStream(file, codec) if (codec := codec_of(path)) else file
             except (OSError, pa.ArrowException) as error:
@@ -131,7 +131,7 @@ class Storage:
         return re.sub(r"^file:/+", "file:/", uri).rstrip("/")
 
     def exists(self, path: str) -> bool:
-        return (path.startswith("file:") or not _GLOB_CHARACTER.search(path)) and open_place(path).exists()
+        return (path.startswith("file:") or not _GLOB_CHARACTER.search(path)) and open_location(path).exists()
 
     def glob(self, pattern: str) -> list[str]:
         """In Hadoop's syntax."""
@@ -142,16 +142,16 @@ class Storage:
             return list(filter(self.exists, [re.sub(r"\\(.)", r"\1", pattern)]))
         above, _, name = pattern.rpartition("/")
         name = re.sub(r"\\(.)", r"[\1]", name.replace("[^", "[!"))
-        named = (f"{at}/{one}" for at in self.glob(above) for one in fnmatch.filter(open_place(at).names(), name))
+        named = (f"{at}/{one}" for at in self.glob(above) for one in fnmatch.filter(open_location(at).names(), name))
         return sorted(path for path, there in each(self.exists, list(named)) if there)
 
     def sizes(self, matches: Sequence[str]) -> dict[str, int]:
         """Of these files, and of the data files below these folders."""
         found: dict[str, int] = {}
-        for match, below in each(lambda path: open_place(path).sizes(), matches):
+        for match, below in each(lambda path: open_location(path).sizes(), matches):
             found |= {f"{match}/{name}": size for name, size in below.items() if not _HIDDEN.search(name)}
             if not below and not (match.startswith("file:") and os.path.isdir(match.removeprefix("file:"))):
-                with open_place(match).reading() as file:
+                with open_location(match).reading() as file:
                     found[match] = file.seek(0, os.SEEK_END)
         return found
 

@@ -26,7 +26,7 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.utils.config import Config
 
 from psembed.errors import InputError, library_error, require
-from psembed.runs.storage.objects import has_client, open_place
+from psembed.runs.storage.objects import has_client, open_location
 from psembed.spark_jobs.sources.columnar import fields_of, open_orc, orc_batches, parquet_batches
 from psembed.spark_jobs.sources.files import short_name
 from psembed.spark_jobs.sources.tables import Batch, Field, File, Files, Table
@@ -38,10 +38,10 @@ class _Object(InputFile):
             return file.seek(0, os.SEEK_END)
 
     def exists(self) -> bool:
-        return open_place(self.location).exists()
+        return open_location(self.location).exists()
 
     def open(self, seekable: bool = True) -> Any:
-        return open_place(self.location).reading()
+        return open_location(self.location).reading()
 
 
 class _Files(PyArrowFileIO):

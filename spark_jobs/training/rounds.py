@@ -25,7 +25,7 @@ from psembed.psserver.client.slices import SlicesClient
 from psembed.runs.graph import Block
 from psembed.runs.layout import compare, seal
 from psembed.runs.manifest import Record, StoredFile
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.internals import cache_frame
 from psembed.spark_jobs.engine.parquet import read_parquet, write_tables
 from psembed.spark_jobs.engine.tasks import (
@@ -83,7 +83,7 @@ class Checkpoints:
     `trial` that came before, and is only loaded by the training that follows a trial.
     """
 
-    def __init__(self, spark: SparkSession, folder: Place, every: float, identity: dict[str, Any]) -> None:
+    def __init__(self, spark: SparkSession, folder: Location, every: float, identity: dict[str, Any]) -> None:
         self._spark = spark
         self._folder = folder
         self.every = every

@@ -22,7 +22,7 @@ from psembed.psserver.client.graph import GraphClient, neighbour_means
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.specs import FIRST_HISTORY
 from psembed.runs.reader import ABSENT
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.bundles import Received
 from psembed.spark_jobs.engine.internals import cache_frame
@@ -55,7 +55,7 @@ class Matching:
     have no earlier row; and the earlier rows that are `unmatched`, among them those of retained nodes.
     """
 
-    def __init__(self, folder: Place, nodes: Nodes, until: ExitStack) -> None:
+    def __init__(self, folder: Location, nodes: Nodes, until: ExitStack) -> None:
         spark = nodes.rows.source.sparkSession
         self.folder = folder
         self.schema = read_rows(spark, folder / STATE).schema
@@ -145,7 +145,7 @@ _EARLIER = pa.schema({"key": pa.int64(), ABSENT: pa.int32(), "file": pa.int64(),
 @dataclass(frozen=True)
 class WarmStart:
     matching: Matching  # of the graph's nodes with the previous run's state
-    scratch: Place  # a folder that every executor can reach
+    scratch: Location  # a folder that every executor can reach
     salt: int  # for this refresh's seeds
 
 

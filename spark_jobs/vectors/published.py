@@ -9,7 +9,7 @@ from psembed.errors import require
 from psembed.runs.graph import NODES
 from psembed.runs.layout import Run
 from psembed.runs.reader import RunReader
-from psembed.runs.storage import Place
+from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.failures import explained
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.parquet import read_parquet
@@ -26,7 +26,7 @@ def with_key(table: DataFrame) -> DataFrame:
     return table.withColumn("key", node_hash("id", "type" if "type" in table.columns else None))
 
 
-def with_sides(rows: DataFrame, folder: Place) -> DataFrame:
+def with_sides(rows: DataFrame, folder: Location) -> DataFrame:
     """Rows that have a `key`, with `is_source` as the run in `folder` has it, if that stores its graph."""
     if not (folder / NODES).exists():
         return rows.withColumn("is_source", F.lit(False))

@@ -13,14 +13,14 @@ from psembed.runs import layout
 from psembed.runs.erased import Erased
 from psembed.runs.layout import Run
 from psembed.runs.reader import LocalVectors, export_word2vec
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.stored_runs import store_run
 
 
 def stored(out, ids, types=None, name="night", edges=None):
     """A run of today's format, with its last node in files of its own."""
     store_run(out, {"id": ids, **({"type": types} if types else {}), "vector": np.eye(len(ids))}, name=name)
-    folder, run = out / "runs" / name, Run(LocalPlace(out), name)
+    folder, run = out / "runs" / name, Run(DiskLocation(out), name)
     for file in [*folder.glob("*/part-0.parquet")]:
         table = pq.read_table(file)
         pq.write_table(table[:-1], file)
@@ -90,7 +90,7 @@ def test_what_cannot_be_cleaned_is_named_after_the_rest_is_clean(erase, tmp_path
 
 def test_an_interrupted_erasure_shows_everywhere_until_it_is_finished(erase, offline, tmp_path, monkeypatch):
     out = tmp_path / "out"
-    folder, move = stored(out, list("abcd")), LocalPlace.move_over
+    folder, move = stored(out, list("abcd")), DiskLocation.move_over
 
     def interrupted(self, target):
         if target.path == folder / "embeddings/part-1.parquet":
@@ -99,7 +99,7 @@ def test_an_interrupted_erasure_shows_everywhere_until_it_is_finished(erase, off
 
     assert "no erasure to finish" in offline("erase", out, code=2).stderr
     with monkeypatch.context() as patch:
-        patch.setattr(LocalPlace, "move_over", interrupted)
+        patch.setattr(DiskLocation, "move_over", interrupted)
         erase("a\nd\n", code=130)
     assert offline("verify", out, code=2).stdout.startswith("night: an erasure is unfinished")
     assert "live, erasure unfinished" in offline("runs", out).stdout
@@ -130,7 +130,7 @@ def test_a_run_that_comes_back_from_a_backup_is_unfinished(erase, offline, tmp_p
     assert "n1: an erasure is unfinished" in offline("verify", out, code=2).stdout
     offline("rollback", out, code=4)
 
-    run = Run(LocalPlace(out), "n1")
+    run = Run(DiskLocation(out), "n1")
     manifest = run.manifest()
     manifest.erased = Erased.of(run.out).revision
     manifest.save(run.manifest_file)
@@ -141,8 +141,8 @@ def test_a_run_that_comes_back_from_a_backup_is_unfinished(erase, offline, tmp_p
 
 def test_a_rewrite_that_the_storage_drops_is_no_success(erase, tmp_path, monkeypatch):
     stored(tmp_path / "out", list("abc"))
-    move = LocalPlace.move_over
-    monkeypatch.setattr(LocalPlace, "move_over", lambda self, to: to.path.suffix == ".parquet" or move(self, to))
+    move = DiskLocation.move_over
+    monkeypatch.setattr(DiskLocation, "move_over", lambda self, to: to.path.suffix == ".parquet" or move(self, to))
     assert "still holds erased nodes" in erase("b\n", code=4)
 
 
@@ -154,7 +154,7 @@ def test_an_erasure_is_lifted_as_it_was_made(erase, offline, tmp_path):
 
     def kept_out():
         ids, types = pa.array([5, 5, 7, 7, 99]), pa.array(["item", "user", "item", "user", "user"])
-        return Erased.of(LocalPlace(out)).holds(ids, types).tolist()
+        return Erased.of(DiskLocation(out)).holds(ids, types).tolist()
 
     assert kept_out() == [True, True, False, True, True]
     assert "in every type" in erase("5\n", "--lift", "--type", "user", code=2)

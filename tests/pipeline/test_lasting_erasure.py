@@ -17,7 +17,7 @@ from psembed.pipeline.cli import main
 from psembed.pipeline.features.encoder import Cells
 from psembed.pipeline.features.model import from_json
 from psembed.runs.erased import Erased
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.sources.nodes import walks_of
@@ -57,7 +57,7 @@ def killed_after(changes):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("replace", "move_over", "remove", "create"):
-            patch.setattr(LocalPlace, name, counted(getattr(LocalPlace, name)))
+            patch.setattr(DiskLocation, name, counted(getattr(DiskLocation, name)))
         yield
 
 
@@ -83,7 +83,7 @@ class Shop:
 
     def listed(self):
         nodes = np.array(USERS + ITEMS)
-        return set(nodes[Erased.of(LocalPlace(self.out)).holds(pa.array(nodes))])
+        return set(nodes[Erased.of(DiskLocation(self.out)).holds(pa.array(nodes))])
 
     def answers(self):
         """The ids that the readers give, when they are told of every node."""

@@ -11,7 +11,7 @@ import psembed as api
 from psembed.pipeline import erase
 from psembed.runs import layout
 from psembed.runs.layout import Run
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.graph import build
 from tests.graphs import communities
 from tests.outputs import latest, stored_rows, write_edges
@@ -85,7 +85,7 @@ def test_circles_and_fit_know_the_edges(psembed, offline, out, tmp_path):
 def test_a_table_of_indexes_in_cells_cleans_itself_and_an_interrupted_erasure_is_finished(
     offline, spark, out, tmp_path, monkeypatch
 ):
-    run = Run.published(LocalPlace(out))
+    run = Run.published(DiskLocation(out))
     (run.folder / "lists").make_folder()
     pd.DataFrame({"related": [list(range(301))]}).to_parquet(latest(out) / "lists/part-00000-a.parquet")
     manifest = run.manifest()
@@ -96,14 +96,14 @@ def test_a_table_of_indexes_in_cells_cleans_itself_and_an_interrupted_erasure_is
     def without(indexes, rows):
         return rows.set_column(0, "related", [[np.setdiff1d(own, indexes) for own in rows["related"].to_pylist()]])
 
-    def interrupted(self, target, move=LocalPlace.move_over):
+    def interrupted(self, target, move=DiskLocation.move_over):
         if target.path.parent.name == "nodes":
             raise KeyboardInterrupt
         move(self, target)
 
     monkeypatch.setitem(erase.CLEANERS, "lists", without)
     with monkeypatch.context() as patch:
-        patch.setattr(LocalPlace, "move_over", interrupted)
+        patch.setattr(DiskLocation, "move_over", interrupted)
         offline("erase", out, "--ids", tmp_path / "ids", code=130)
     offline("erase", out, "--ids", tmp_path / "ids")
     related = pd.read_parquet(latest(out) / "lists").related[0]

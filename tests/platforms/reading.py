@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from psembed.spark_jobs.engine.hadoop import HadoopPlace
+from psembed.spark_jobs.engine.hadoop import HadoopLocation
 from psembed.spark_jobs.engine.internals import collected, distributed
 from psembed.spark_jobs.engine.session import SHORT_LIFE, start_spark
 from psembed.spark_jobs.sources import SourceSettings
@@ -47,7 +47,7 @@ def compare(folder, remote=None):
 
     if not remote:
         path = spark._jvm.org.apache.hadoop.fs.Path((folder / "written").as_uri())
-        place = HadoopPlace(spark, path.getFileSystem(spark._jsc.hadoopConfiguration()), path)
+        place = HadoopLocation(spark, path.getFileSystem(spark._jsc.hadoopConfiguration()), path)
         place.replace("whole")
         assert place.read() == b"whole"
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import psembed as api
-from psembed.runs.storage.objects import open_place
+from psembed.runs.storage.objects import open_location
 from tests.cluster.images import call
 from tests.outputs import ROOT
 from tests.platforms.conftest import SECRET, free_ports, psembed
@@ -56,7 +56,7 @@ def test_nights_on_an_object_store(connect_server, s3_server, bucket, standing, 
     assert offline("prune", out, "--keep", 1).stdout == "monday\n"
     whole = "tuesday: whole, and holds none of the 1 erased ids\n"
     assert offline("verify", out).stdout == whole
-    place = open_place(out)
+    place = open_location(out)
     assert {name.partition("/")[0] for name in place.sizes()} == {"LATEST", "erased.json", "runs"}
     assert not any(SECRET.encode() in (place / name).read() for name in place.sizes())
     traffic = json.loads((place / "runs/tuesday/report.json").read())["stages"]["train"]["bytes_by_call"]

@@ -6,7 +6,7 @@ import pytest
 
 from psembed import GateError, TierError
 from psembed.runs.locks import failing_once
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.engine.executors import Site, deal_servers
 from psembed.spark_jobs.engine.session import WORKER_BYTES, Grant
 
@@ -38,7 +38,7 @@ def test_yarns_second_attempt_repeats_a_passing_failure_and_no_final_one(tmp_pat
     def attempt(application, number, failure):
         monkeypatch.setenv("CONTAINER_ID", f"container_e03_1700000000000_{application:04}_{number:02}_000001")
         worked = False
-        with pytest.raises((GateError, TierError)) as raised, failing_once(LocalPlace(tmp_path)):  # noqa: PT012
+        with pytest.raises((GateError, TierError)) as raised, failing_once(DiskLocation(tmp_path)):  # noqa: PT012
             worked = True
             raise failure("failed")
         return worked, raised.type

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from psembed import InputError
-from psembed.runs.storage.objects import ObjectPlace, open_place, without_secrets
+from psembed.runs.storage.objects import ObjectLocation, open_location, without_secrets
 from psembed.spark_jobs.sources import SourceSettings, tables
 from psembed.spark_jobs.sources.edges import load_edges
 from tests.platforms.conftest import SECRET, psembed
@@ -20,10 +20,10 @@ RACER = """
 import sys
 from psembed import BusyError
 from psembed.runs import storage
-from psembed.runs.storage.objects import open_place
+from psembed.runs.storage.objects import open_location
 
 storage.LAPSE_SECONDS = 6
-place = open_place(sys.argv[1])
+place = open_location(sys.argv[1])
 print(place.names(), flush=True)
 input()
 try:
@@ -37,7 +37,7 @@ except BusyError:
 
 @pytest.fixture
 def out(bucket):
-    return open_place(f"{bucket}/{uuid.uuid4().hex}/a b")
+    return open_location(f"{bucket}/{uuid.uuid4().hex}/a b")
 
 
 @pytest.mark.slow
@@ -82,7 +82,7 @@ def test_wrong_credentials_are_final_and_are_not_shown(bucket):
 @pytest.mark.parametrize("uri", ["s3://key:hid/den@bucket/out", "abfss://box@a.dfs.core.windows.net/out?sig=hidden"])
 def test_credentials_in_a_uri_are_refused_and_not_repeated(uri):
     with pytest.raises(InputError, match="with credentials in it") as refusal:
-        ObjectPlace.of(uri)
+        ObjectLocation.of(uri)
     assert "hid" not in str(refusal.value) + without_secrets(uri)
 
 

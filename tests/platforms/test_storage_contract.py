@@ -1,4 +1,4 @@
-"""What every `DirectPlace` promises: on a disk, on SeaweedFS's S3, and by the real clients on mocks of GCS and Azure.
+"""What every `DirectLocation` promises: on a disk, on SeaweedFS's S3, and by real clients on mocks of GCS and Azure.
 
 Each client is given its server's address and made-up credentials, so that it looks for neither.
 """
@@ -22,8 +22,8 @@ import pytest
 from psembed import BusyError, InputError, StorageError, load
 from psembed.runs import storage
 from psembed.runs.layout import Run
-from psembed.runs.storage import LocalPlace
-from psembed.runs.storage.objects import ObjectPlace, client_error, open_place
+from psembed.runs.storage import DiskLocation
+from psembed.runs.storage.objects import ObjectLocation, client_error, open_location
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.edges import load_edges
 from tests.outputs import ROOT
@@ -81,7 +81,7 @@ def store(request, monkeypatch, tmp_path):
 
 @pytest.fixture
 def out(store):
-    place = open_place(f"{store.root}/{uuid.uuid4().hex}/a b")
+    place = open_location(f"{store.root}/{uuid.uuid4().hex}/a b")
     place.make_folder()
     return place
 
@@ -271,11 +271,11 @@ def test_two_never_hold_a_lease_where_creating_a_file_is_not_exclusive(out, monk
     second = storage._Renewed(out)
 
     def create(place, text):
-        monkeypatch.setattr(ObjectPlace, "create", lambda place, text: place._put(text))
+        monkeypatch.setattr(ObjectLocation, "create", lambda place, text: place._put(text))
         assert first.take()
         return place.create(text)
 
-    monkeypatch.setattr(ObjectPlace, "create", create)
+    monkeypatch.setattr(ObjectLocation, "create", create)
     assert not second.take()
     assert first.held()
     assert not second.held()
@@ -312,7 +312,7 @@ def test_an_absent_bucket_is_final(store):
     if isinstance(store.server, S3Proxy):  # SeaweedFS would make the bucket
         store.server.fail("", 404)
     with pytest.raises(InputError, match="there is no bucket"):
-        (open_place(f"{store.root}-absent") / "LATEST").replace("monday")
+        (open_location(f"{store.root}-absent") / "LATEST").replace("monday")
 
 
 @contextmanager
@@ -329,7 +329,7 @@ def shut_out_of(folder):
 
 
 def test_a_local_folder_that_is_denied_does_not_pass_for_an_empty_one(tmp_path):
-    out = LocalPlace(tmp_path)
+    out = DiskLocation(tmp_path)
     write(out, "file", b"old")
     with shut_out_of(tmp_path):
         for call in every_call(out):
@@ -338,7 +338,7 @@ def test_a_local_folder_that_is_denied_does_not_pass_for_an_empty_one(tmp_path):
 
 
 def test_a_local_file_that_is_replaced_keeps_its_permissions(tmp_path):
-    out = LocalPlace(tmp_path)
+    out = DiskLocation(tmp_path)
     (tmp_path / "private").touch(0o600)
     (out / "private").replace("one")
     write(out, "private", b"two")
@@ -393,7 +393,7 @@ def test_an_iceberg_table_is_read_from_azure(store):
 
 @pytest.mark.slow
 def test_runs_are_served_rolled_back_and_pruned(out, offline):
-    stored = LocalPlace(ROOT / "tests/release/stored/run_3/features")
+    stored = DiskLocation(ROOT / "tests/release/stored/run_3/features")
     for path, data in contents(stored).items():
         write(out, path, data)
     offline("verify", out)
@@ -407,7 +407,7 @@ def test_runs_are_served_rolled_back_and_pruned(out, offline):
 
 
 def test_a_stamp_changes_with_a_file_whose_size_stays(store):
-    folder = open_place(f"{store.root}/{uuid.uuid4().hex}")
+    folder = open_location(f"{store.root}/{uuid.uuid4().hex}")
     folder.make_folder()
     stamps = []
     for text in "in,1", "in,0":

@@ -15,7 +15,7 @@ import pytest
 
 from psembed import load
 from psembed.runs.erased import Erased
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.outputs import latest, report
 
 STORED = Path(__file__).with_name("stored")  # inputs are read from here, since Spark's JVM has its own working folder
@@ -180,7 +180,7 @@ def test_a_node_is_erased_from_stored_runs(offline, stored, out, node, other):
 
 
 def test_a_stored_list_of_erased_nodes_keeps_them_out():
-    erased = Erased.of(LocalPlace(STORED / "erased_1"))
+    erased = Erased.of(DiskLocation(STORED / "erased_1"))
     ids = pa.array(["n3", "Zoë", "Zoe", "12", "12"])
     assert erased.holds(ids, pa.array(["user"] * 4 + ["item"])).tolist() == [True, True, False, False, True]
     assert erased.holds(pa.array([12, 13]), "item").tolist() == [True, False]

@@ -16,7 +16,7 @@ from psembed.pipeline.run.ingest import Request
 from psembed.runs import locks
 from psembed.runs.manifest import FORMAT, Manifest
 from psembed.runs.report import Report
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.stored_runs import MANIFEST
 
 
@@ -36,7 +36,7 @@ def publish(out, run_id, day, outcome="passed", command="refresh", meanwhile=lam
         manifest = Manifest(**MANIFEST | own | data_time(settings, 1.7e9 + 86400 * day, began).as_dict())
         return Report(nodes=1, edges=1, rows=rows, stages={}, training={}, tier={}, gates=gates), manifest
 
-    stand_ins = {"_build": build, "locate": lambda _, path: LocalPlace(path)}
+    stand_ins = {"_build": build, "locate": lambda _, path: DiskLocation(path)}
     with patch.multiple(flow, **stand_ins, open_context=lambda spark, settings, terminal: nullcontext(settings)):
         flow.make_run(None, Request(command, []), out, load_settings({"run_id": run_id} | settings))
 

@@ -7,7 +7,7 @@ import pytest
 
 from psembed import InputError
 from psembed.runs.layout import Run
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.training.rounds import Checkpoints
 from tests.outputs import latest
 from tests.runs.stand_in import publish
@@ -96,7 +96,7 @@ def test_a_damaged_note_of_an_unfinished_run_is_named_and_costs_no_published_run
         (folder / name).write_text('{"began": 17')
     assert "attempt.json is missing or damaged; delete it" in offline("prune", out, "--keep", 1, code=2).stderr
     with pytest.raises(InputError, match=r"checkpoint\.json is missing or damaged; delete the checkpoint's folder"):
-        Checkpoints(None, Run(LocalPlace(out), "crashed").checkpoints, 1, {})
+        Checkpoints(None, Run(DiskLocation(out), "crashed").checkpoints, 1, {})
     publish(out, "n4", 4, keep=1)  # it went live, so it does not fail
     assert list(statuses(offline, out)) == ["n1", "n2", "n3", "n4"]
 
@@ -115,7 +115,7 @@ def test_pruning_needs_no_space(offline, out, monkeypatch):
         raise OSError(28, "No space left on device")
 
     for name in ("replace", "create", "make_folder"):
-        monkeypatch.setattr(LocalPlace, name, full)
+        monkeypatch.setattr(DiskLocation, name, full)
     assert offline("prune", out, "--keep", 1).stdout == "n1\nn2\n"
     assert [run.name for run in (out / "runs").iterdir()] == ["n3"]
 

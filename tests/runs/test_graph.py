@@ -8,14 +8,14 @@ from psembed.errors import InputError
 from psembed.runs.graph import LIGHTEST, StoredGraph, training_weights
 from psembed.runs.layout import Run, describe
 from psembed.runs.manifest import GraphLayout, Manifest, Weighting
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.stored_runs import MANIFEST
 
 
 @pytest.fixture
 def stored(tmp_path):
     """Range 0 has its nodes in two files, and range 1 has no rows."""
-    run = Run(LocalPlace(tmp_path), "one")
+    run = Run(DiskLocation(tmp_path), "one")
     files = {
         "nodes/part-00000-000-b.parquet": {"index": [0], "id": ["a"]},
         "nodes/part-00000-001-a.parquet": {"index": [1], "id": ["b"]},

@@ -5,7 +5,7 @@ import pytest
 from psembed import InputError, TierError
 from psembed.runs.layout import Run
 from psembed.runs.locks import claimed
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 
 
 def fail(run, error, begun=None):
@@ -18,7 +18,7 @@ def fail(run, error, begun=None):
 @pytest.mark.parametrize("where", ["runs/night/embeddings", "checkpoints/night/rows-1"])
 @pytest.mark.parametrize(("error", "begun"), [(KeyboardInterrupt, False), (KeyboardInterrupt, True), (TierError, True)])
 def test_a_late_write_does_not_block_the_retry(tmp_path, where, error, begun):
-    run, folder = Run(LocalPlace(tmp_path), "night"), LocalPlace(tmp_path / where)
+    run, folder = Run(DiskLocation(tmp_path), "night"), DiskLocation(tmp_path / where)
     with pytest.raises(error):
         fail(run, error, begun and folder)
     (folder / "_temporary").make_folder()
@@ -28,5 +28,5 @@ def test_a_late_write_does_not_block_the_retry(tmp_path, where, error, begun):
 
 def test_a_failure_before_any_write_leaves_nothing(tmp_path):
     with pytest.raises(InputError):
-        fail(Run(LocalPlace(tmp_path), "night"), InputError)
+        fail(Run(DiskLocation(tmp_path), "night"), InputError)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["checkpoints", "leases"]

@@ -12,7 +12,7 @@ import psembed as api
 from psembed.pipeline.algorithms.registry import load_settings
 from psembed.runs.layout import Run
 from psembed.runs.locks import claimed
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.graphs import communities, new_slices
 from tests.outputs import check_smoothing, communities_found, latest, report, vectors, write_edges
 
@@ -54,7 +54,7 @@ def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, e
     assert "published already" in again.stderr
     assert latest(out) == folder
     assert "differs in: q" in psembed("run", edges, "--out", out, "--run-id", "first", *QUICK, code=2).stderr
-    with claimed(Run(LocalPlace(out), "third")):
+    with claimed(Run(DiskLocation(out), "third")):
         assert "another process" in psembed("run", edges, "--out", out, "--run-id", "third", code=4).stderr
 
 

@@ -15,7 +15,7 @@ import psembed as api
 from psembed.pipeline.refresh.gates import mean_cosine
 from psembed.runs.layout import Run
 from psembed.runs.locks import claimed
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.graph import build
 from tests.graphs import agreement, communities
 from tests.outputs import check_smoothing, latest, report, stored_rows, vectors, write_edges
@@ -186,7 +186,7 @@ def test_a_run_of_format_1_is_refreshed_and_both_are_erased_from(psembed, offlin
 
     before = {folder: by_id(folder) for folder in (old, new)}
     ids.write_text("007\nc\n7\n")
-    with claimed(Run(LocalPlace(out), "busy")):
+    with claimed(Run(DiskLocation(out), "busy")):
         assert "working on run busy" in offline("erase", out, "--ids", ids, code=4).stderr
     said = offline("erase", out, "--ids", ids).stderr
     assert "run old: 2 nodes erased" in said

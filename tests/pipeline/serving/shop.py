@@ -15,7 +15,7 @@ from psembed.pipeline.recommend.stored import Ranker, StoredRanker, target_table
 from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder
 from psembed.runs.layout import describe
 from psembed.runs.manifest import Manifest, Weighting
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.pipeline.recommend.logs import RECIPE, workers_of
 from tests.pipeline.serving.test_loaded import REPORT
 from tests.stored_runs import MANIFEST, unit
@@ -85,7 +85,7 @@ def store_shop(out, items):
             pq.write_table(table, folder / name / f"part-{part.number:05}-0.parquet")
 
     workers.map(write, WITH_GRAPH)
-    place = LocalPlace(folder)
+    place = DiskLocation(folder)
     StoredRanker.of(Ranker(RECIPE, log, layout, fixed_order(Features(log)))).save(place / "ranker.json")
     (folder / "report.json").write_text(json.dumps(REPORT | {"training": {"two_sided": True}}))
     graph = {"bounds": workers.bounds.tolist(), "nodes": len(ids), "types": {"item": items, "user": USERS}}

@@ -16,7 +16,7 @@ import psembed
 from psembed.errors import StorageError
 from psembed.pipeline import erase
 from psembed.pipeline.serving import loaded
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from tests.outputs import ROOT
 from tests.pipeline.serving.test_loaded import MATRIX, point_at, store
 from tests.processes import eventually
@@ -97,7 +97,7 @@ def test_an_erased_node_is_gone_when_erase_returns_long_before_the_next_reload(o
 
 def test_an_interrupted_erasure_hides_its_nodes_too(out, offline, monkeypatch):
     run = psembed.load(out)
-    monkeypatch.setattr(LocalPlace, "move_over", lambda *_: sys.exit(137))
+    monkeypatch.setattr(DiskLocation, "move_over", lambda *_: sys.exit(137))
     offline("erase", out, "--ids", out.parent / "ids", code=137)
     with pytest.raises(psembed.BusyError, match="unfinished"):
         run.reload()

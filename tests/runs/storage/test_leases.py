@@ -7,7 +7,7 @@ import pytest
 
 from psembed import BusyError
 from psembed.runs import storage
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.engine.hadoop import locate
 
 
@@ -23,7 +23,7 @@ def test_holders_of_a_lock_take_turns(tmp_path):
 
     def add():
         for _ in range(20):
-            with storage.lease(LocalPlace(tmp_path / "lease"), "busy", 60):
+            with storage.lease(DiskLocation(tmp_path / "lease"), "busy", 60):
                 counter.write_text(str(int(counter.read_text()) + 1))
 
     threads = [threading.Thread(target=add) for _ in range(4)]

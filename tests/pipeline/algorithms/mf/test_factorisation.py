@@ -16,7 +16,7 @@ from psembed.pipeline.algorithms.mf.spark import Factorisation, MatrixFactorisat
 from psembed.pipeline.algorithms.registry import load_settings
 from psembed.psserver.launcher import LocalTier
 from psembed.runs.layout import Run
-from psembed.runs.storage import LocalPlace
+from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.graph import build
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.training.rounds import Checkpoints
@@ -43,7 +43,7 @@ def run(spark, standing, rated, tmp_path):
     def publish(**given):
         usual = {"algorithm": "mf", "dim": 8, "epochs": 8, "ps": standing.address, "run_id": "r"}
         psembed.embed(rated, tmp_path, **usual | given)
-        published = Run.published(LocalPlace(tmp_path), (usual | given)["run_id"])
+        published = Run.published(DiskLocation(tmp_path), (usual | given)["run_id"])
         return published, published.report().as_dict()
 
     return publish
