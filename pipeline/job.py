@@ -25,7 +25,6 @@ from psembed.psserver.transport import address_of
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TierMap
 from psembed.spark_jobs.engine.failures import task_errors
 from psembed.spark_jobs.engine.internals import is_remote
-from psembed.spark_jobs.engine.session import gather_executors
 from psembed.spark_jobs.engine.tasks import TierLink, runs_locally, slots
 
 # A task that runs an algorithm's code imports this module too, so what only the driver needs is imported on use.
@@ -243,7 +242,13 @@ class Context:
 def open_context(spark: SparkSession, settings: Settings, terminal: "Console | None" = None) -> Iterator[Context]:
     """Connect to the standing tier, or start the job's own: beside the driver, or on a cluster's executors."""
     from psembed.psserver.launcher import LocalTier
-    from psembed.spark_jobs.engine.executors import ExecutorServers, check_reach, check_release, driver_heap
+    from psembed.spark_jobs.engine.executors import (
+        ExecutorServers,
+        check_reach,
+        check_release,
+        driver_heap,
+        gather_executors,
+    )
 
     access = settings.access()
     local = runs_locally(spark)

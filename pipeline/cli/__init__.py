@@ -1,10 +1,19 @@
 """The `psembed` command."""
 
+import gc
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 import click
 
+from psembed.errors import PsembedError
 from psembed.pipeline.cli import console
 from psembed.pipeline.cli.console import ending_on_signals
 
@@ -29,6 +38,7 @@ GROUPS = {
     "Operate": ["coordinator", "server", "status", "warm-up"],
 }
 _MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names}
+_NOT_LOCAL = {"-h", "--help", "--remote", "SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"}
 
 
 class _LazyGroup(click.Group):
@@ -52,6 +62,35 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with ending_on_signals():  # from before that import
             return super().invoke(ctx)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, *rest = args
+        if f"{__name__}.{_MODULE_OF.get(name)}" in sys.modules:
+            return super().resolve_command(ctx, args)
+        gc.disable()  # imports make much that lasts, which neither they nor the exit need go over
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                if _MODULE_OF.get(name) == "embedding":
+                    _launch_jvm(rest, partial(thread.submit, import_module, f"{__name__}.embedding"))
+            return super().resolve_command(ctx, args)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+def _launch_jvm(arguments: list[str], start_import: Callable[[], object]) -> None:
+    """If these plainly ask for local Spark. They can be parsed only after an import that takes as long as the JVM.
+
+    The command meets any failure again, and reports it in its turn.
+    """
+    inputs = list(takewhile(lambda word: not word.startswith("-"), arguments))
+    given = {word.partition("=")[0] for word in arguments} | os.environ.keys()
+    if inputs and all(map(os.path.exists, inputs)) and not given & _NOT_LOCAL:
+        with suppress(PsembedError):
+            from psembed.spark_jobs.engine.session import flags_for, launch_jvm
+
+            start_import()
+            launch_jvm("--verbose" in given, flags_for(inputs))
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -1,6 +1,7 @@
 """A cluster's executors: whether they can do the work, and servers started on their hosts."""
 
 import fcntl
+import logging
 import os
 import socket
 import subprocess
@@ -27,12 +28,37 @@ from psembed.psserver.transport import host_of
 from psembed.psserver.wire.tier_pb2 import Empty, MapReply, MapRequest
 from psembed.runs.storage import DiskLocation, Location
 from psembed.spark_jobs.engine.internals import is_remote
-from psembed.spark_jobs.engine.session import Grant
+from psembed.spark_jobs.engine.session import IDLE_TIMEOUT, KEEP_EXECUTORS, Grant, is_dynamic
 from psembed.spark_jobs.engine.tasks import TierLink, run_tasks, runs_locally, slots
 
+log = logging.getLogger(__name__)
+
+GROWTH_SECONDS = 120.0
+HOLD_SECONDS = 5.0
 REACH_SECONDS = 15.0
 ORPHANED_AFTER_SECONDS = 15.0  # long enough for the coordinator to be restarted
 LAUNCH_ROUNDS = 5
+
+
+def gather_executors(spark: SparkSession, workers: int | None, own_servers: bool) -> None:
+    """Under dynamic allocation Spark adds executors only while tasks wait, and a round starts no more than can run."""
+    setting = spark.sparkContext.getConf().get
+    if not is_dynamic(setting):
+        return
+    if own_servers and setting(IDLE_TIMEOUT) != KEEP_EXECUTORS[IDLE_TIMEOUT]:
+        log.warning(
+            "dynamic allocation may remove idle executors, and any servers on them; set %s=30d, or pass --ps",
+            IDLE_TIMEOUT,
+        )
+    if workers is None:
+        log.info("dynamic allocation is on, and the job has %d task slots; --workers asks for more", slots(spark))
+        return
+    deadline = time.monotonic() + GROWTH_SECONDS
+    while (count := slots(spark)) < workers:
+        if time.monotonic() > deadline:
+            log.warning("the cluster gave %d task slots of the %d that --workers asks for", count, workers)
+            return
+        run_tasks(spark, min(workers, 2 * count + 1), lambda _: time.sleep(HOLD_SECONDS))
 
 
 def check_release(spark: SparkSession) -> None:

@@ -1,7 +1,8 @@
 """The Spark session that a command runs on: starting or joining it, and what a cluster's settings grant its servers.
 
 Local Spark starts sooner with an archive of the JVM's classes, which `psembed warm-up` records. The JVM checks an
-archive against its own build and Spark's jars, and ignores one that does not match.
+archive against its own build and Spark's jars, and ignores one that does not match. This module imports little, so that
+a command can launch the JVM before it imports the rest.
 """
 
 import logging
@@ -13,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -26,10 +26,7 @@ from pyspark.sql import SparkSession
 
 from psembed.errors import InputError, TierError, local_error, require, require_extra
 from psembed.psserver.machine import is_private, total_memory
-from psembed.spark_jobs.engine.internals import SPARK_4
-from psembed.spark_jobs.engine.tasks import run_tasks, slots
-
-log = logging.getLogger(__name__)
+from psembed.spark_jobs.engine import VERSION
 
 Setting = Callable[[str], str | None]
 
@@ -37,8 +34,6 @@ WORKER_BYTES = 400 << 20  # of the Python process of one task
 LEAST_OVERHEAD = 384 << 20
 IDLE_TIMEOUT = "spark.dynamicAllocation.executorIdleTimeout"
 KEEP_EXECUTORS = dict.fromkeys([IDLE_TIMEOUT, "spark.dynamicAllocation.cachedExecutorIdleTimeout"], "30d")
-GROWTH_SECONDS = 120.0
-HOLD_SECONDS = 5.0
 
 ARCHIVE = Path(sys.prefix, "var/cache/psembed/spark-classes.jsa")
 
@@ -51,6 +46,8 @@ _JVM_FLAGS = [
     "-XX:+IgnoreUnrecognizedVMOptions",
     "-XX:+UseParallelGC",
     "-XX:-UsePerfData",
+    "-XX:MetaspaceSize=512m",  # or loading classes sets off several full collections
+    "-XX:+UseTransparentHugePages",
     # Spark loads some 20,000 classes of its own, which need no checking.
     "-XX:+UnlockDiagnosticVMOptions",
     "-XX:-BytecodeVerificationRemote",
@@ -90,27 +87,6 @@ class Grant(NamedTuple):
 
 def is_dynamic(setting: Setting) -> bool:
     return (setting("spark.dynamicAllocation.enabled") or "").lower() == "true"
-
-
-def gather_executors(spark: SparkSession, workers: int | None, own_servers: bool) -> None:
-    """Under dynamic allocation Spark adds executors only while tasks wait, and a round starts no more than can run."""
-    setting = spark.sparkContext.getConf().get
-    if not is_dynamic(setting):
-        return
-    if own_servers and setting(IDLE_TIMEOUT) != KEEP_EXECUTORS[IDLE_TIMEOUT]:
-        log.warning(
-            "dynamic allocation may remove idle executors, and any servers on them; set %s=30d, or pass --ps",
-            IDLE_TIMEOUT,
-        )
-    if workers is None:
-        log.info("dynamic allocation is on, and the job has %d task slots; --workers asks for more", slots(spark))
-        return
-    deadline = time.monotonic() + GROWTH_SECONDS
-    while (count := slots(spark)) < workers:
-        if time.monotonic() > deadline:
-            log.warning("the cluster gave %d task slots of the %d that --workers asks for", count, workers)
-            return
-        run_tasks(spark, min(workers, 2 * count + 1), lambda _: time.sleep(HOLD_SECONDS))
 
 
 def _bytes(text: str) -> int:
@@ -161,18 +137,15 @@ def start_spark(
         return connect_to(remote)
     if "PYSPARK_GATEWAY_PORT" in os.environ:
         return _join_submitted(verbose)
-    _require_java()
-    os.environ["PYSPARK_PYTHON"] = sys.executable
-    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    heap = heap_bytes() >> 20
-    flags = [f'"-Djava.io.tmpdir={_private_folder()}"', *flags]
+    launch_jvm(verbose, flags)
     config = {
+        "spark.app.name": APP_NAME,
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
-        "spark.driver.memory": f"{heap}m",
         "spark.driver.maxResultSize": "0",  # a Python caller may ask for the vectors as a pandas table
-        "spark.sql.autoBroadcastJoinThreshold": f"{heap // 48}m",  # in one JVM, far cheaper than sorting the edges
-        "spark.driver.extraJavaOptions": " ".join([*_JVM_FLAGS, *archive_flags(), *flags]),
+        "spark.sql.autoBroadcastJoinThreshold": str(heap_bytes() // 48),  # in one JVM, far cheaper than sorting
         "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
+        "spark.executorEnv.SPARK_SIMPLIFIED_TRACEBACK": "1",  # as queries set it, or an RDD would get its own daemon
+        "spark.shuffle.checksum.enabled": "false",  # they tell only whether a disk or the network damaged a block
         "spark.sql.execution.combineAdjacentAggregation": "true",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",
         "spark.authenticate": "true",  # or any user of this machine could call the JVM's ports
@@ -182,12 +155,22 @@ def start_spark(
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.legacy.javaCharsets": "true",  # lets --encoding be any that Java knows, such as windows-1252
     }
-    fresh = SparkSession.getActiveSession() is None
+    return _session(_CHEAP_QUERIES | config, _start_workers)
+
+
+def launch_jvm(verbose: bool, flags: Sequence[str]) -> None:
+    """For local Spark, unless one is running. This thread only waits meanwhile."""
+    _require_java()
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    heap = heap_bytes() >> 20
+    # Fresh pages cost more than the work done in them, so a small young generation is used again and again.
+    sizes = [f"-Xmn{max(128, heap // 24)}m", f"-Xms{heap // 2}m"]
+    flags = [*_JVM_FLAGS, *archive_flags(), f'"-Djava.io.tmpdir={_private_folder()}"', *sizes, *flags]
+    config = SparkConf().setMaster("local")
+    config.setAll([("spark.driver.memory", f"{heap}m"), ("spark.driver.extraJavaOptions", " ".join(flags))])
     with nullcontext() if verbose else _silent_children():
-        spark = _session({"spark.app.name": APP_NAME, **_CHEAP_QUERIES, **config})
-    if fresh:
-        threading.Thread(target=_start_workers, args=[spark], daemon=True).start()
-    return spark
+        SparkContext._ensure_initialized(conf=config)
 
 
 def heap_bytes() -> int:
@@ -203,12 +186,14 @@ def _private_folder() -> str:
     return folder if is_private(os.lstat(folder)) else tempfile.mkdtemp(prefix="psembed-")
 
 
-def _session(config: dict[str, str]) -> SparkSession:
+def _session(config: dict[str, str], meanwhile: Callable[[SparkContext], None] | None = None) -> SparkSession:
     """A new SparkContext takes SIGINT over, with a handler that calls the JVM even in the middle of another call."""
     ours = signal.getsignal(signal.SIGINT)
     context = SparkContext.getOrCreate(SparkConf().setAll(list(config.items())))
     if signal.getsignal(signal.SIGINT) is not ours:
         signal.signal(signal.SIGINT, ours)
+    if meanwhile and SparkSession.getActiveSession() is None:
+        threading.Thread(target=meanwhile, args=[context], daemon=True).start()
     return SparkSession.builder.config(map=dict(config | _catalog(context))).getOrCreate()
 
 
@@ -224,7 +209,7 @@ def _catalog(context: SparkContext) -> dict[str, str]:
 
 def connect_to(url: str) -> SparkSession:
     """A session of Spark Connect. The URL may hold a token, so no message repeats it."""
-    require(SPARK_4, f"Spark Connect needs pyspark 4 here, and this is {pyspark.__version__}")
+    require(VERSION >= (4, 0), f"Spark Connect needs pyspark 4 here, and this is {pyspark.__version__}")
     for module in ("grpc_status", "zstandard"):
         require_extra("Spark Connect", module, "connect")
     import grpc
@@ -241,10 +226,10 @@ def connect_to(url: str) -> SparkSession:
     return SparkSession.builder.remote(url).getOrCreate()
 
 
-def _start_workers(spark: SparkSession) -> None:
-    """Have Python's workers and Spark's classes load on another core, while the driver plans its first job."""
+def _start_workers(context: SparkContext) -> None:
+    """Have Python's workers start on another core, while Spark loads its planner. An RDD's job needs none."""
     with suppress(Exception):  # a command may end first, and one that needs a worker reports for itself
-        run_tasks(spark, 1, int)
+        context.parallelize([0], 1).count()
 
 
 def _join_submitted(verbose: bool) -> SparkSession:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructType
+from pyspark.sql.types import StringType, StructType
 
 from psembed.errors import InputError, require
 from psembed.runs.graph import ROW_COLUMNS, Block, training_weights
@@ -115,8 +115,11 @@ def build_graph(
     """
     buckets = 1 if table.rows_kept <= ONE_TASK_ROWS else partitions_for(table.rows.sparkSession, 2 * table.rows_kept)
     directed = False if table.symmetric else directed
+    id_type = table.rows.schema["src"].dataType
+    numerals = table.numerals and id_type == StringType()
     for salt in range(SALTS):
-        merged = cache_frame(_merged(table, _Merging(weighting, directed, ratings, buckets, RANGE_ROWS, salt)), until)
+        merging = _Merging(weighting, directed, ratings, buckets, RANGE_ROWS, salt, numerals)
+        merged = cache_frame(_merged(table, merging), until)
         notes = bundles.notes(merged, _TOTALS)
         is_directed = all(True in note for note in notes)
         totals = sum((note[is_directed] for note in notes), Totals())
@@ -138,7 +141,7 @@ def build_graph(
         ranked, bounds = rank_nodes(bundles.of_kind(merged, _unnumbered(is_directed)), census, until)
         finished = _in_blocks(bundles.of_kind(merged, _ROWS), buckets, ranked, bounds).persist()
         until.callback(finished.unpersist)
-    nodes = numbered(ranked, bounds, census, node_schema(table.rows.schema["src"].dataType, table.typed))
+    nodes = numbered(ranked, bounds, census, node_schema(id_type, table.typed))
     blocks = Blocks(finished, partial(_open, bounds), _row_schema(table))
     summary = _summary(table, nodes, totals, is_directed)
     linker = Linker(bounds, weighting, is_directed)
@@ -154,9 +157,10 @@ class _Merging:
     buckets: int
     range_rows: int
     salt: int
+    numerals: bool
 
     def ends(self, batches: Batches) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        return (both_ends(rows, self.salt) for rows in bundles.in_groups(batches))
+        return (both_ends(rows, self.salt, self.numerals) for rows in bundles.in_groups(batches))
 
     def deal(self, batches: Batches) -> Batches:
         for ends, handles in self.ends(batches):
@@ -164,7 +168,7 @@ class _Merging:
 
     def merge(self, ends: pa.Table, number: int) -> Batches:
         """A bucket that cannot tell whether the graph is directed gives its nodes and totals for both cases."""
-        bucket = Bucket(ends, self.weighting, self.salt)
+        bucket = Bucket(ends, self.weighting, self.salt, self.numerals)
         if self.directed is not None:
             cases = [self.directed]
         else:

@@ -182,10 +182,11 @@ class Totals:
         return replace(total, hubs=sorted(total.hubs)[:HUBS])
 
 
-def both_ends(rows: pa.Table, salt: int = 0) -> tuple[pa.Table, np.ndarray]:
+def both_ends(rows: pa.Table, salt: int = 0, numerals: bool = False) -> tuple[pa.Table, np.ndarray]:
     """From an `EdgeTable`'s rows: the ends, and their nodes' handles.
 
     An end has the node's `id` and `type`, the `other` node's handle, `mirror`, and the row's details.
+    Ids that are `numerals` become integers, which take half the bytes and need no hash.
     """
     count = len(rows)
     names = {
@@ -193,7 +194,9 @@ def both_ends(rows: pa.Table, salt: int = 0) -> tuple[pa.Table, np.ndarray]:
         for name, suffix in (("id", ""), ("type", "_type"))
         if f"src{suffix}" in rows.column_names
     }
-    if names["id"].type == pa.int64():
+    if numerals:
+        names["id"] = names["id"].cast(pa.int32())
+    elif names["id"].type == pa.int64():
         names["id"] = _narrowed(names["id"].to_numpy())
     handles = _handles(pa.table(names), salt)
     columns = names | {"other": np.roll(handles, count), "mirror": np.repeat([False, True], count)}
@@ -209,10 +212,13 @@ class Merged(NamedTuple):
 class Bucket:
     """All the ends of some nodes. Self loops are dropped, and rows of weight 0 unless the weighting counts them."""
 
-    def __init__(self, ends: pa.Table, weighting: Weighting, salt: int = 0) -> None:
+    def __init__(self, ends: pa.Table, weighting: Weighting, salt: int = 0, numerals: bool = False) -> None:
         self._weighting = weighting
         codes, self._names = _encoded(ends.select(names_in(ends)))
         self._handles = _handles(self._names, salt).astype(np.int64)
+        self._hashed = not _are_handles(self._names)
+        if numerals:
+            self._names = self._names.set_column(0, "id", self._names["id"].cast(pa.string()))
         ends = ends.drop_columns(self._names.column_names).combine_chunks()
         loops = self._handles[codes] == ends["other"].to_numpy()
         used = ~loops
@@ -221,7 +227,7 @@ class Bucket:
         self._counted = Totals(
             loops=int(loops.sum()),
             zeros=int((~loops & ~used).sum()),
-            collisions=int(len(np.unique(self._handles)) < len(self._handles)),
+            collisions=int(self._hashed and not np.diff(np.sort(self._handles)).all()),
         )
         self._ends = ends.filter(used)
         self._codes = codes[used]
@@ -249,7 +255,7 @@ class Bucket:
         weights = cancelled(self._link, training_weights(self._ends, self._weighting), against)
         merged = merged_weights(self._link, count, self._mirror, weights, self._weighting, directed)
         links = Links(self._handles, self._owners, self._others, *merged)
-        others = node_keys(pa.table({"id": links.others})) if _are_handles(self._names) else links.others
+        others = links.others if self._hashed else node_keys(pa.table({"id": links.others}))
         if ratings:
             entries = xxhash64(others, merged_ratings(self._link, count, self._ends))
             visits = np.ones(len(links.nodes))

@@ -79,6 +79,7 @@ class Edges(Generic[R]):
     events: dict[str, int] = field(default_factory=dict)  # rows by kind; a row that names none has the kind ""
     id_columns: dict[str | None, list[str]] = field(default_factory=dict)  # the names of each node type's columns
     ignored: list[str] = field(default_factory=list)
+    numerals: bool = False  # the ids are text, and each is how an int32 is written
 
 
 @dataclass
@@ -88,7 +89,10 @@ class EdgeTable(Edges["DataFrame"]):
 
     @property
     def tasks(self) -> "TaskTable":
-        """The rows for a step that runs in Python. Unless they were replaced, they make no trip through the JVM."""
+        """The rows for a step that runs in Python. Unless they were replaced, they make no trip through the JVM.
+
+        Ids that are `numerals` may come as integers.
+        """
         from psembed.spark_jobs.engine.tasks import as_task_table
 
         return self.made[1] if self.made and self.made[0] is self.rows else as_task_table(self.rows)
@@ -116,7 +120,8 @@ def read_edges(
     with on_spark(spark) as reader:
         edges = _read(reader, inputs, settings, ends_differ, timed, erased)
     rows = as_frame(edges.rows)
-    table = EdgeTable(**vars(replace(edges, rows=rows)), cached=reader.cached, made=(rows, edges.rows))
+    tasks = reader.retyped(edges.rows, _ENDS, pa.int32()) if edges.numerals else edges.rows
+    table = EdgeTable(**vars(replace(edges, rows=rows)), cached=reader.cached, made=(rows, tasks))
     period = Period.of(settings)
     if period.half_life is not None and table.now is not None:
         now = table.now if period.until is None else period.until
@@ -188,6 +193,7 @@ def _read(
         weights=dict(sorted(last["weights"].items())) if roles[0].weight and last["weights"] else None,
         events=dict(sorted((last.get("events") or {}).items())),
         ignored=[column.name for column in tables[0].fields if column not in roles[0].fields],
+        numerals="no numerals" not in figures,
     )
     for kind, column in zip(types or (None, None), (roles[0].src, roles[0].dst), strict=True):
         edges.id_columns.setdefault(kind, []).append(column.name)
@@ -286,14 +292,15 @@ def _parse(
     if roles.event:
         more["event"] = trimmed(batch[roles.event]).fill_null("")
     rows = _noted(batch, batch.kept(**ends, weight=weight, **more))
-    for end in _ENDS if len(rows) else ():
-        _note_ids(batch.figures, end, rows[end].combine_chunks())
     if len(rows) and ids["src"] == ids["dst"] and len(loops := rows["src"].filter(pc.equal(rows["src"], rows["dst"]))):
         batch.figures.note("loops", len(loops))
         batch.figures.note("loop", pc.min(loops).as_py(), min)
     for position, words in enumerate(unsure):
         first, second = (pc.is_in(rows[end].cast(TEXT), pa.array(words)) for end in _ENDS)
         batch.figures.note(f"joined {position}", pc.sum(pc.xor(first, second), min_count=0).as_py())
+    batch.declare(rows.schema)
+    for position, end in enumerate(_ENDS if len(rows) else ()):
+        rows = rows.set_column(position, end, _noted_ids(batch.figures, end, rows[end].combine_chunks()))
     return rows
 
 
@@ -360,22 +367,34 @@ def _still_few(some: Counter[Any] | None, more: Counter[Any] | None) -> Counter[
     return some + more if some and more and len(some | more) <= MOST_KINDS else None
 
 
-def _note_ids(figures: Figures, end: str, ids: pa.Array) -> None:
-    """Their range, an example of each of _ID_FORMS, whether any has another form, and the greatest integer."""
-    least, greatest = pc.min_max(ids.cast(pa.binary()) if ids.type == TEXT else ids).values()
-    figures.note(f"{end} least", least.as_py(), min)
-    figures.note(f"{end} greatest", greatest.as_py(), max)
-    if ids.type != TEXT:
-        figures.note(f"{end} size", int(greatest.as_py()), max)
-    elif mask(pc.ascii_is_decimal(ids)).all():
-        figures.note(f"{end} integer", least.as_py().decode(), min)
-        figures.note(f"{end} size", pc.max(ids.cast(pa.float64())).as_py(), max)
+def _noted_ids(figures: Figures, end: str, ids: pa.Array) -> pa.Array:
+    """Note their range, an example of each of _ID_FORMS, whether any has another form, and the greatest integer.
+
+    The ids come back as int32 where that loses nothing, since the cost of caching them follows their bytes.
+    """
+    decimal = ids.type == TEXT and pc.all(pc.ascii_is_decimal(ids)).as_py()
+    lengths = pc.binary_length(ids).to_numpy() if decimal else None
+    least: Any
+    greatest: Any
+    if lengths is not None and lengths.max() < 10 and not (mask(pc.starts_with(ids, "0")) & (lengths > 1)).any():
+        ids = ids.cast(pa.int32())
+        least, greatest = b"0", b":"  # all digits lie between these
+    else:
+        least, greatest = pc.min_max(ids.cast(pa.binary()) if ids.type == TEXT else ids).as_py().values()
+        figures.note("no numerals", True, max)
+    figures.note(f"{end} least", least, min)
+    figures.note(f"{end} greatest", greatest, max)
+    if decimal:
+        figures.note(f"{end} integer", str(pc.min(ids)), min)
+    if decimal or ids.type != TEXT:
+        figures.note(f"{end} size", float(pc.max(ids.cast(pa.float64()) if ids.type == TEXT else ids).as_py()), max)
     elif not matches(ids[:1], "|".join(_ID_FORMS.values()))[0] or not matches(ids, "|".join(_ID_FORMS.values())).all():
         figures.note(f"{end} other", True, max)
     else:
         for form, pattern in _ID_FORMS.items():
             if example := pc.min(only(ids, matches(ids, pattern))).as_py():
                 figures.note(f"{end} {form}", example, min)
+    return ids.cast(pa.int32()) if ids.type == pa.int64() and -(2**31) <= least <= greatest < 2**31 else ids
 
 
 def _check_counts(name: str, figures: Figures, rows_read: int, tables: list[Table], unsure: list[list[str]]) -> None:

@@ -92,15 +92,11 @@ def parsed(name: str, batches: Iterable[Batch], parse: Parse, figures: Figures) 
             rows = parse(batch)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
+        if rows is not None and "schema" not in batch.figures:
+            batch.declare(rows.schema)
         figures.absorb(batch.account())
         if rows is not None:
-            kinds = (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in rows.schema.types)
-            figures.note("schema", pa.schema(zip(rows.column_names, kinds, strict=True)), _common_schema)
             yield rows
-
-
-def _common_schema(one: pa.Schema, other: pa.Schema) -> pa.Schema:
-    return pa.schema(own if own == its else own.with_type(TEXT) for own, its in zip(one, other, strict=True))
 
 
 def on_spark(spark: "SparkSession", cache: bool = True) -> "SparkReader":

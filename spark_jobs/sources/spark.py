@@ -144,10 +144,12 @@ class SparkReader(Reader):
         figures = Figures()
         for (own,) in found:
             figures.absorb(_unpickled(own))
-        schema = figures.get("schema", pa.schema([]))
-        return TaskTable(
-            cached, partial(_from_cache, schema), from_arrow_schema(schema, prefer_timestamp_ntz=True)
-        ), figures
+        return _cached_rows(cached, figures.get("schema", pa.schema([]))), figures
+
+    def retyped(self, rows: TaskTable, columns: Sequence[str], kind: pa.DataType) -> TaskTable:
+        """The result of a pass, with these columns cast straight from the form in which they are cached."""
+        kinds = {one.name: kind if one.name in columns else arrow_type(one.dataType) for one in rows.schema}
+        return _cached_rows(rows.source, pa.schema(kinds))
 
     def _parsed(self, scan: Scan, whole: bool) -> DataFrame:
         source: Any = scan.table.source
@@ -221,6 +223,10 @@ def _to_cache(name: str, read: Callable[[Batches], Iterator[Batch]], parse: Pars
     except InputError as error:
         figures = error
     yield pa.record_batch([[None], [cloudpickle.dumps(figures)]], schema=_CACHED)
+
+
+def _cached_rows(cached: DataFrame, schema: pa.Schema) -> TaskTable:
+    return TaskTable(cached, partial(_from_cache, schema), from_arrow_schema(schema, prefer_timestamp_ntz=True))
 
 
 def _from_cache(schema: pa.Schema, batches: Batches, names: Sequence[str]) -> Batches:

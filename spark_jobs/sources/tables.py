@@ -131,6 +131,11 @@ class Batch:
             self.judge("long_id", mask(pc.greater(pc.binary_length(ids), MAX_ID_BYTES)))
         return ids
 
+    def declare(self, schema: pa.Schema) -> None:
+        """The types of the good rows. They may be handed on in a smaller form that can be cast to these."""
+        kinds = (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in schema.types)
+        self.figures.note("schema", pa.schema(zip(schema.names, kinds, strict=True)), _common_schema)
+
     def account(self) -> Figures:
         """The figures, with `counts` of the verdicts, and under each bad one's name its first rows."""
         counts = +Counter(dict(zip(VERDICTS, np.bincount(self.verdicts).tolist(), strict=False)))
@@ -148,8 +153,14 @@ class Batch:
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def _common_schema(one: pa.Schema, other: pa.Schema) -> pa.Schema:
+    return pa.schema(own if own == its else own.with_type(TEXT) for own, its in zip(one, other, strict=True))
+
+
 def is_blank(cells: pa.Array) -> np.ndarray:
-    return ~mask(pc.not_equal(trimmed(cells), "") if cells.type == TEXT else cells.is_valid())
+    if cells.type != TEXT:
+        return mask(cells.is_null())
+    return ~mask(pc.and_not(pc.greater(pc.binary_length(cells), 0), pc.ascii_is_space(cells)))
 
 
 class File(NamedTuple):

@@ -191,7 +191,7 @@ def _joined(lines: pa.Array) -> pa.Buffer:
 
 
 def _without_nulls(cells: pa.Array) -> pa.Array:
-    return only(cells, ~mask(pc.is_in(cells, pa.array(["", NULL]))))
+    return only(cells, mask(pc.and_(pc.greater(pc.binary_length(cells), 0), pc.not_equal(cells, NULL))))
 
 
 Split = tuple[dict[int, pa.Array], np.ndarray, np.ndarray]  # columns; lines of the right width; with broken quotes

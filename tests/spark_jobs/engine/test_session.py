@@ -1,5 +1,6 @@
 """Local Spark and its servers share a container's memory, and a machine with other users."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from psembed.psserver import machine
 from psembed.psserver.launcher import local_capacity
 from psembed.spark_jobs.engine.executors import capacity_for, driver_heap
 from psembed.spark_jobs.engine.session import heap_bytes
+from psembed.spark_jobs.engine.tasks import run_tasks
 
 GIB = 1 << 30
 
@@ -41,3 +43,9 @@ def test_other_users_can_neither_read_nor_fetch_what_local_spark_shuffles(spark)
 def test_a_plan_leaves_the_running_jvm_its_heap(spark, limit):
     limit.write_text(str(driver_heap(spark) + 2 * GIB))
     assert capacity_for(spark, 2) == GIB
+
+
+def test_queries_get_their_workers_from_the_daemon_that_was_started_ahead(spark):
+    assert run_tasks(spark, 1, lambda _: os.getppid()) == spark.sparkContext.runJob(
+        spark.sparkContext.parallelize([0], 1), lambda _: [os.getppid()]
+    )

@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from decimal import Decimal
 from itertools import count, pairwise
 from unittest.mock import patch
@@ -246,6 +247,22 @@ def test_many_tasks_give_the_graph_that_one_does(spark, job, graph_of, request, 
     neighbours = Counter(end for link in {frozenset(arc) for arc in arcs} for end in link)
     assert [hub.neighbours for hub in graph.summary.hubs] == [most for _, most in neighbours.most_common(3)]
     assert all(neighbours[int(hub.id)] == hub.neighbours for hub in graph.summary.hubs)
+
+
+@pytest.mark.parametrize("settings", [{}, {"src_type": "user", "dst_type": "item"}])
+def test_ids_that_travel_as_integers_give_the_graph_of_their_text(spark, until, tmp_path, settings):
+    pairs = [*np.random.default_rng(0).integers(120, size=(300, 2)).tolist(), [0, 999_999_999]]
+    (tmp_path / "e.csv").write_text("src,dst\n" + "".join(f"{a},{b}\n" for a, b in pairs))
+    table = read_edges(spark, [str(tmp_path / "e.csv")], SourceSettings(**settings))
+    until.callback(table.release)
+    assert table.numerals
+    as_text = replace(table, rows=table.rows.select("*"), numerals=False)
+    one, other = (build.build_graph(each, Weighting(), False, until) for each in (table, as_text))
+    assert (ids_of(one), one.nodes.fingerprint(), one.summary) == (
+        ids_of(other),
+        other.nodes.fingerprint(),
+        other.summary,
+    )
 
 
 @pytest.mark.slow

@@ -59,6 +59,15 @@ def test_text_in_pieces_takes_one_job(spark, read, read_in_tasks, write, monkeyp
     table.release()
 
 
+def test_one_id_that_is_no_plain_number_keeps_all_as_text(read, read_in_tasks, write):
+    plain = write("src,dst\n7,0\n", "plain.csv")
+    assert read(plain).numerals
+    for odd in ("07", "-7", "+7", "0x7", "2147483648"):
+        table = read(plain, write(f"src,dst\n{odd},7\n"))
+        assert (table.numerals, table.edges) == (False, sorted([(odd, "7", 1.0), ("7", "0", 1.0)]))
+    assert facts(read_in_tasks(plain, write(f"src,dst\n{odd},7\n"))) == facts(table)
+
+
 def test_a_refusal_is_the_same_and_leaves_nothing_cached(spark, read, read_in_tasks, write):
     cached = spark.sparkContext._jsc.getPersistentRDDs().size()
     for content in (text(log()).encode(), text(log()).encode() + b"\xe9", b"user,item\n1,2\n2,3\n"):
