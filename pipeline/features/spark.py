@@ -32,7 +32,8 @@ from psembed.spark_jobs.engine.tasks import Batches, TierLink, run_on_partitions
 from psembed.spark_jobs.graph.blocks import Nodes
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.edges import EdgeTable
-from psembed.spark_jobs.sources.features import MOST_ROWS, FeatureTable, read_feature_table
+from psembed.spark_jobs.sources.features import MOST_ROWS, FeatureReader, FeatureTable
+from psembed.spark_jobs.sources.reader import on_spark
 from psembed.spark_jobs.training.export import load_rows
 from psembed.spark_jobs.vectors import binary_column, binary_matrix, float_matrix, optional_matrix, vector_column
 from psembed.spark_jobs.vectors.published import node_hash, with_key
@@ -108,12 +109,12 @@ def read_features(
     names = []
     fitted = {}
     figures = dict[str | None, FeatureFigures]()
+    reader = on_spark(spark)
+    cached.callback(reader.release)
     for path in given:
         usable = named.intersection(encoders or named)
-        table, reader = read_feature_table(
-            spark, path, settings, nodes, named, usable, edges, encoders is not None, erased
-        )
-        cached.callback(reader.release)
+        table = FeatureReader(reader, path, settings, nodes, named, usable, edges, encoders is not None, erased).read()
+        table = replace(table, rows=reader.frame(table.rows))
         for kind in table.types:
             if kind in figures:
                 raise InputError(

@@ -193,9 +193,10 @@ class Session:
         return table._replace(rows=workers.indexed(self._kept_rows(reader, table.rows)))
 
     def labels(self, path: str, encoding: str) -> Table:
-        from psembed.spark_jobs.sources.nodes import load_labels
+        from psembed.spark_jobs.sources.nodes import read_labels
+        from psembed.spark_jobs.sources.reader import Reader
 
-        return load_labels(self.start, path, encoding)
+        return read_labels(Reader(self.start), path, encoding)
 
     def stored(self, run: RunReader, name: str) -> Table:
         """One of the run's tables that is not stored by ranges."""

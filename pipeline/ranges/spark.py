@@ -368,7 +368,8 @@ class ClusterSession(Session):
         return locate(self.start(), text)
 
     def labels(self, path: str, encoding: str) -> DataFrame:
-        return read_labels(self.start(), path, encoding)
+        reader = on_spark(self.start(), cache=False)
+        return reader.frame(read_labels(reader, path, encoding))
 
     def stored(self, run: RunReader, name: str) -> DataFrame:
         return read_parquet(self.start(), run.table_folder(name))

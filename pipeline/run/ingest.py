@@ -29,11 +29,12 @@ from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.executors import capacity_for, check_shared
 from psembed.spark_jobs.engine.internals import cache_frame
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, partitions_for, slots, union_of
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, as_frame, partitions_for, slots, union_of
 from psembed.spark_jobs.graph.blocks import Nodes
 from psembed.spark_jobs.graph.push import push_graph
 from psembed.spark_jobs.sources.edges import read_edges
 from psembed.spark_jobs.sources.nodes import read_node_names, read_walks
+from psembed.spark_jobs.sources.reader import on_spark
 from psembed.spark_jobs.training.walks import Walker
 
 if TYPE_CHECKING:
@@ -84,9 +85,8 @@ def ingest(
         tuning = Tuning(request.tuning, until)
         return Ingested(tuning, None, None, tuning.names)
     if request.command == "train":
-        algorithm = OwnSequences(
-            read_walks(spark, request.inputs, request.erased), ", ".join(request.inputs), settings, until
-        )
+        walks = as_frame(read_walks(on_spark(spark, cache=False), request.inputs, request.erased))
+        algorithm = OwnSequences(walks, ", ".join(request.inputs), settings, until)
     else:
         kind: Any = ALGORITHMS[settings.algorithm]
         with ExitStack() as cached:
@@ -115,8 +115,9 @@ def ingest(
 
 
 def _names(spark: SparkSession, settings: Settings, features: NodeFeatures | None) -> DataFrame | None:
-    of_nodes = read_node_names(spark, settings.nodes, settings.encoding) if settings.nodes else None
-    given = [table for table in (of_nodes, features.names if features else None) if table is not None]
+    reader = on_spark(spark, cache=False)
+    of_nodes = read_node_names(reader, settings.nodes, settings.encoding) if settings.nodes else None
+    given = [as_frame(table) for table in (of_nodes, features.names if features else None) if table is not None]
     return union_of(given) if given else None
 
 

@@ -216,7 +216,8 @@ def _in_blocks(rows: DataFrame, buckets: int, ranked: DataFrame, bounds: np.ndar
     def index_destinations(received: Received) -> Batches:
         if _ROWS in received:
             copies = both_copies(indexed(received[_ROWS], "dst", received[_INDEXES]))
-            yield from bundles.dealt(_ROWS, copies, _ranges_at(bounds, copies["src"].to_numpy()), ranges)
+            numbers = np.searchsorted(bounds[1:].astype(np.int32), copies["src"].to_numpy(), "right")
+            yield from bundles.dealt(_ROWS, copies, numbers, ranges)
 
     def number_nodes(received: Received) -> Batches:
         return bundles.bundled(NODES, nodes_in(received, bounds), received.number, ranges)
@@ -229,10 +230,6 @@ def _in_blocks(rows: DataFrame, buckets: int, ranked: DataFrame, bounds: np.ndar
     for step in (index_sources, index_destinations):
         rows = bundles.mapped(bundles.shuffled(buckets, rows, indexes), step)
     return bundles.mapped(bundles.shuffled(ranges, rows, bundles.mapped(ranked, number_nodes)), assemble)
-
-
-def _ranges_at(bounds: np.ndarray, indexes: np.ndarray) -> np.ndarray:
-    return np.searchsorted(bounds[1:].astype(indexes.dtype), indexes, "right")
 
 
 def _unnumbered(directed: bool) -> str:

@@ -25,6 +25,7 @@ RANGE_ROWS = 4_000_000  # about, at most; a node counts as NODE_ROWS beside its 
 NODE_ROWS = 16
 SAMPLES_EACH = 256  # nodes from which a range's size is judged
 _ORDER = "type", "rarity", "key", "handle"
+_RISING = [(name, "ascending") for name in _ORDER]
 
 HUBS = 3
 DETAILS = "held_out", "weight", "time", "event"  # that a row may have beside its ends
@@ -86,7 +87,7 @@ class NodeCounts:
 
     def splitters(self) -> pa.Table:
         """The first node of each range but the first."""
-        sample = _in_order(pa.concat_tables(self.samples))
+        sample = pa.concat_tables(self.samples).sort_by(_RISING)
         sizes = sample["size"].to_numpy()
         ranges = math.ceil(round(self.size, 9))
         middles = np.cumsum(sizes) - sizes / 2
@@ -155,11 +156,7 @@ def _order_of(nodes: pa.Table) -> pa.Table:
 
 
 def _sort_indices(order: pa.Table) -> np.ndarray:
-    return pc.sort_indices(order.combine_chunks(), [(name, "ascending") for name in _ORDER]).to_numpy()
-
-
-def _in_order(order: pa.Table) -> pa.Table:
-    return order.take(_sort_indices(order))
+    return pc.sort_indices(order.combine_chunks(), _RISING).to_numpy()
 
 
 @dataclass(frozen=True)

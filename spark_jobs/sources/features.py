@@ -33,14 +33,12 @@ from psembed.spark_jobs.sources.cells import (
 from psembed.spark_jobs.sources.dialect import FEATURES
 from psembed.spark_jobs.sources.files import Storage, list_inputs
 from psembed.spark_jobs.sources.nodes import ONLY_ONE
-from psembed.spark_jobs.sources.reader import GetSpark, Reader, Rows, Scan, on_spark
+from psembed.spark_jobs.sources.reader import GetSpark, Reader, Rows, Scan
 from psembed.spark_jobs.sources.roles import by_name, find_column
 from psembed.spark_jobs.sources.tables import BAD, TEXT, Batch, Field, Table, is_blank, listed
 from psembed.spark_jobs.sources.times import is_number
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
-
     from psembed.spark_jobs.sources.edges import Edges
 
 
@@ -74,7 +72,7 @@ class FeatureTable:
     id_column: str
     columns: list[str]
     categories: list[str]  # the columns that are never numbers
-    rows: Rows  # an Arrow table, or a DataFrame
+    rows: Rows
     types: dict[str | None, int]  # rows by type
     has_names: bool
     decimal_comma: bool  # only in delimited text, since other formats have numbers of their own
@@ -98,27 +96,6 @@ class FeatureTable:
         return pa.table({"id": ids, "type": pa.repeat(pa.scalar(node_type, TEXT), len(ids)), "rows": by_node})
 
 
-def read_feature_table(
-    spark: "SparkSession",
-    given: str,
-    settings: SourceSettings,
-    nodes: "DataFrame",
-    types: Collection[str],
-    usable: Collection[str],
-    edges: "Edges[Any] | None" = None,
-    new: bool = False,
-    erased: Erased = NOBODY,
-) -> tuple[FeatureTable, Reader]:
-    """`given` is PATH or TYPE=PATH. `nodes` has the graph's `id` as text and `type`, whose values are `types`.
-
-    A table that does not say its type is of one of the `usable` ones. The `edges` tell the name of its column of ids.
-    Unless its nodes may be `new`, many must be the graph's. The `erased` are left out. The caller releases the reader.
-    """
-    with on_spark(spark) as reader:
-        table = FeatureReader(reader, given, settings, nodes, types, usable, edges, new, erased).read()
-    return replace(table, rows=reader.frame(table.rows)), reader
-
-
 def load_feature_table(
     spark: GetSpark,
     given: str,
@@ -129,13 +106,19 @@ def load_feature_table(
     new: bool = True,
     erased: Erased = NOBODY,
 ) -> FeatureTable:
-    """As `read_feature_table`, in this process."""
+    """In this process."""
     types = nodes["type"].unique().drop_null().to_pylist()
     return FeatureReader(Reader(spark), given, settings, nodes, types, usable or types, edges, new, erased).read()
 
 
 @dataclass
 class FeatureReader:
+    """`given` is PATH or TYPE=PATH. `nodes` has the graph's `id` as text and `type`, whose values are `types`.
+
+    A table that does not say its type is of one of the `usable` ones. The `edges` tell the name of its column of ids.
+    Unless its nodes may be `new`, many must be the graph's. The `erased` are left out.
+    """
+
     reader: Reader
     given: str
     settings: SourceSettings
@@ -422,7 +405,7 @@ class CatalogueTable(NamedTuple):
 def read_catalogue(
     reader: Reader, given: str, encoding: str, nodes: Rows, types: Collection[str], usable: Collection[str]
 ) -> CatalogueTable:
-    """The arguments are as those of `read_feature_table`."""
+    """The arguments are as those of a `FeatureReader`."""
     settings = SourceSettings(encoding=encoding)
     try:
         table = FeatureReader(reader, given, settings, nodes, types, usable, None, True, NOBODY, [""]).read()

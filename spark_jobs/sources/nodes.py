@@ -1,6 +1,6 @@
 """Reads the tables that list nodes, say one thing of each (its labels, type or name), or hold sequences of them.
 
-Each `read_` function runs on Spark, and the `load_` function beside it gives the same rows in this process.
+The `Reader` that a function is given decides whether it runs on Spark or in this process.
 """
 
 import logging
@@ -64,6 +64,7 @@ def read_id_list(
 def load_id_list(
     spark: GetSpark, path: str, encoding: str = "UTF-8", known: pa.Array | None = None, strict: bool = False
 ) -> pa.Table:
+    """As `read_id_list`, in this process."""
     nodes = pa.table({"id": pa.array([], TEXT) if known is None else known.cast(TEXT)})
     return _id_list(Reader(spark), path, encoding, nodes, strict)
 
@@ -150,17 +151,9 @@ def _id_scan(table: Table) -> Scan:
     return Scan(table, [node, kind] if kind else [node], parse)
 
 
-def read_labels(spark: "SparkSession", path: str, encoding: str) -> "DataFrame":
+def read_labels(reader: Reader, path: str, encoding: str) -> Rows:
     """The strings `id` and `label`, and `type` if the table has one. A row with no label is left out."""
-    reader = on_spark(spark, cache=False)
-    return reader.frame(_labels(reader, path, encoding))
 
-
-def load_labels(spark: GetSpark, path: str, encoding: str) -> pa.Table:
-    return _labels(Reader(spark), path, encoding)
-
-
-def _labels(reader: Reader, path: str, encoding: str) -> Rows:
     def parse(node: Field, label: Field, kind: Field | None, batch: Batch) -> pa.Table:
         columns = {"id": batch.ids(node)}
         if kind:
@@ -218,19 +211,18 @@ def node_types(reader: Reader, path: str, encoding: str) -> Rows:
     return reader.rescan(name, reader.grouped(rows, ["node"], type=("type", "min"), other=("type", "max")), check).rows
 
 
-def read_node_names(spark: "SparkSession", path: str, encoding: str) -> "DataFrame | None":
+def read_node_names(reader: Reader, path: str, encoding: str) -> Rows | None:
     """The strings `id`, `type` and `name`, if a table of node types has a column of names too."""
 
     def parse(node: Field, kind: Field, name: Field, batch: Batch) -> pa.Table:
         return batch.kept(id=batch.ids(node), type=batch[kind].cast(TEXT), name=batch[name].cast(TEXT))
 
-    reader = on_spark(spark, cache=False)
     scans = []
     for table in reader.open([path], SourceSettings(encoding=encoding), NODES):
         columns = _columns(table, NODES, "type", names.NODE_TYPES)
         if name := by_name(table, names.NODE_NAMES, ONLY_ONE, [one for one in table.fields if one not in columns]):
             scans.append(Scan(table, [*columns, name], partial(parse, *columns, name)))
-    return reader.frame(reader.scan(scans, "drop").rows) if scans else None
+    return reader.scan(scans, "drop").rows if scans else None
 
 
 def _columns(table: Table, subject: TableKind, what: str, usual: list[frozenset[str]]) -> tuple[Field, Field]:
@@ -253,16 +245,11 @@ def _columns(table: Table, subject: TableKind, what: str, usual: list[frozenset[
     return node, value
 
 
-def read_walks(spark: "SparkSession", inputs: Sequence[str], erased: Erased = NOBODY) -> "DataFrame":
+def read_walks(reader: Reader, inputs: Sequence[str], erased: Erased = NOBODY) -> Rows:
     """The column `walk`, an array of ids, and the parallel array `types` if the walks have one. None is empty.
 
     They skip the `erased` nodes.
     """
-    reader = on_spark(spark, cache=False)
-    return reader.frame(walks_of(reader, inputs, erased))
-
-
-def walks_of(reader: Reader, inputs: Sequence[str], erased: Erased = NOBODY) -> Rows:
     require(inputs, "no walks were given; name a file or a folder")
     try:
         tables = reader.open(inputs, SourceSettings(), WALKS)

@@ -42,6 +42,7 @@ from psembed.spark_jobs.sources.tables import (
     Figures,
     File,
     Files,
+    Source,
     Table,
 )
 from psembed.spark_jobs.sources.text import BLOCK_BYTES, Decode, blocks_of, is_utf8
@@ -59,11 +60,14 @@ class Frame:
     name: str
     select: Callable[[Sequence[Field], bool], DataFrame]
     read: Callable[[Sequence[Field], Batches], Iterator[Batch]]
+    local: Source | None = None  # the same rows, if this process has them
 
     def tasks(self, fields: Sequence[Field], whole: bool) -> list[Callable[[], Iterator[Batch]]]:
         return [partial(self._here, fields, self.select(fields, whole))]
 
     def first_rows(self, fields: Sequence[Field]) -> Iterator[Batch]:
+        if self.local:
+            return self.local.first_rows(fields)
         return self._here(fields, self.select(fields, False).limit(SAMPLE_ROWS))
 
     def _here(self, fields: Sequence[Field], frame: DataFrame) -> Iterator[Batch]:
@@ -113,9 +117,7 @@ class SparkReader(Reader):
     def table(self, name: str, rows: Rows, description: str = "a Spark DataFrame") -> Table:
         if isinstance(rows, pa.Table):
             table = super().table(name, rows)
-            table.source = _InMemory(
-                name, partial(self._distributed, table.source, len(rows)), _read_rows, table.source
-            )
+            table.source = Frame(name, partial(self._distributed, table.source, len(rows)), _read_rows, table.source)
             return table
         frame = as_frame(rows)
         require(not frame.isStreaming, "the DataFrame is a stream; pass a batch DataFrame")
@@ -198,14 +200,6 @@ class SparkReader(Reader):
         both = own.intersect(as_frame(other.select(key)).select(F.col(key).cast(own.schema[0].dataType)))
         count, least = both.agg(F.count(column), F.min(column)).collect()[0]
         return count, least
-
-
-@dataclass(frozen=True)
-class _InMemory(Frame):
-    local: Any
-
-    def first_rows(self, fields: Sequence[Field]) -> Iterator[Batch]:
-        return self.local.first_rows(fields)
 
 
 def _to_cache(name: str, read: Callable[[Batches], Iterator[Batch]], parse: Parse, batches: Batches) -> Batches:

@@ -20,7 +20,7 @@ from psembed.runs.erased import Erased
 from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.edges import read_edges
-from psembed.spark_jobs.sources.nodes import walks_of
+from psembed.spark_jobs.sources.nodes import read_walks
 from psembed.spark_jobs.sources.reader import Reader
 from tests.outputs import latest, report, stored_rows
 
@@ -224,5 +224,5 @@ def test_an_erased_id_is_left_out_of_the_type_that_it_has_however_that_is_given(
 def test_walks_skip_an_erased_node(tmp_path):
     walks = {"walk": [[1, 2, 3], [2], [2, 1]], "types": [["a", "b", "a"], ["b"], ["a", "a"]]}
     pq.write_table(pa.table(walks), tmp_path / "walks.parquet")
-    left = walks_of(Reader(None), [str(tmp_path / "walks.parquet")], erased(("2", "b")))
+    left = read_walks(Reader(None), [str(tmp_path / "walks.parquet")], erased(("2", "b")))
     assert left.to_pydict() == {"walk": [[1, 3], [2, 1]], "types": [["a", "a"], ["a", "a"]]}

@@ -6,13 +6,16 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
+from psembed.runs.erased import NOBODY
 from psembed.spark_jobs.engine.hadoop import HadoopLocation
 from psembed.spark_jobs.engine.internals import collected, distributed
 from psembed.spark_jobs.engine.session import SHORT_LIFE, start_spark
+from psembed.spark_jobs.engine.tasks import as_frame
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources import spark as spark_reader
 from psembed.spark_jobs.sources.edges import load_edges, read_edges
-from psembed.spark_jobs.sources.features import load_feature_table, read_feature_table
+from psembed.spark_jobs.sources.features import FeatureReader, load_feature_table
+from psembed.spark_jobs.sources.reader import on_spark
 from tests.spark_jobs.sources.conftest import tuples
 from tests.spark_jobs.sources.test_on_spark import arrow, log, text
 
@@ -42,8 +45,8 @@ def compare(folder, remote=None):
     same([str(folder / "day=*")], weight="day")
     nodes = pa.table({"id": [f"i{n}" for n in range(80)], "type": ["t"] * 80})
     given = str(folder / "nodes.csv"), SourceSettings()
-    there, _ = read_feature_table(spark, *given, distributed(spark, nodes), ["t"], ["t"])
-    assert tuples(collected(there.rows)) == tuples(load_feature_table(None, *given, nodes).rows)
+    there = FeatureReader(on_spark(spark), *given, distributed(spark, nodes), ["t"], ["t"], None, False, NOBODY).read()
+    assert tuples(collected(as_frame(there.rows))) == tuples(load_feature_table(None, *given, nodes).rows)
 
     if not remote:
         path = spark._jvm.org.apache.hadoop.fs.Path((folder / "written").as_uri())

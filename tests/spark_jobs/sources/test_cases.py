@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from psembed.errors import InputError
-from psembed.spark_jobs.sources.nodes import load_labels, node_types, walks_of
+from psembed.spark_jobs.sources.nodes import node_types, read_labels, read_walks
 from psembed.spark_jobs.sources.reader import Reader
 from tests.spark_jobs.sources.conftest import CASES, following_advice, tuples
 
@@ -80,7 +80,7 @@ def test_a_node_with_a_line_break():
 
 def test_walks_in_a_list_column_and_below_a_comment():
     listed, commented = (
-        tuples(walks_of(Reader(None), [str(CASES / name)])) for name in ("walks_list_column.csv", "walks_comment.txt")
+        tuples(read_walks(Reader(None), [str(CASES / name)])) for name in ("walks_list_column.csv", "walks_comment.txt")
     )
     assert listed == commented
     assert {node for (walk,) in listed for node in walk} == {f"p{n}" for n in range(8)}
@@ -90,12 +90,12 @@ def test_a_broken_line_of_walks_is_shown():
     with pytest.raises(
         InputError, match=r'broken_line.jsonl: 1 walk has no list.*first: \{"walk": \["gamma".*"third",\}'
     ):
-        walks_of(Reader(None), [str(CASES / "walks_broken_line.jsonl")])
+        read_walks(Reader(None), [str(CASES / "walks_broken_line.jsonl")])
 
 
 def test_labels_with_a_trailing_tab_and_several_a_line():
-    labels = load_labels(None, str(CASES / "labels_trailing_tab.tsv"), "UTF-8")
+    labels = read_labels(Reader(None), str(CASES / "labels_trailing_tab.tsv"), "UTF-8")
     assert tuples(labels) == [("101", "1"), ("102", "2"), ("103", "1"), ("104", "3"), ("105", "2")]
     with pytest.raises(InputError, match="such as '1 3 5'; write one node and one label a row") as refusal:
-        load_labels(None, str(CASES / "labels_several.txt"), "UTF-8")
+        read_labels(Reader(None), str(CASES / "labels_several.txt"), "UTF-8")
     assert "--" not in str(refusal.value)

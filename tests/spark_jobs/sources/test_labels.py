@@ -3,14 +3,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from psembed.errors import InputError
-from psembed.spark_jobs.sources.nodes import load_labels
+from psembed.spark_jobs.sources.nodes import read_labels
+from psembed.spark_jobs.sources.reader import Reader
 from tests.spark_jobs.sources.conftest import tuples
 
 PAIRS = [("007", "a b"), ("007", "c"), ("7", "NA")]
 
 
 def pairs(path):
-    return tuples(load_labels(None, str(path), "UTF-8"))
+    return tuples(read_labels(Reader(None), str(path), "UTF-8"))
 
 
 @pytest.mark.parametrize(

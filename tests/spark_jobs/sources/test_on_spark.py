@@ -12,10 +12,12 @@ from deltalake import write_deltalake
 from pyarrow import orc, parquet
 
 from psembed.errors import InputError
+from psembed.spark_jobs.engine.tasks import as_frame
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources import spark as spark_reader
 from psembed.spark_jobs.sources.edges import Edges, read_edges
-from psembed.spark_jobs.sources.nodes import load_id_list, load_labels, read_id_list, read_labels
+from psembed.spark_jobs.sources.nodes import load_id_list, read_id_list, read_labels
+from psembed.spark_jobs.sources.reader import Reader, on_spark
 from tests.spark_jobs.sources.conftest import CASES, tuples
 
 TYPES = {"src_type": "user", "dst_type": "item"}
@@ -127,17 +129,20 @@ def test_id_lists_and_labels(spark, write):
     assert tuples(ids.toArrow()) == tuples(load_id_list(None, path, known=known["id"], strict=True))
     ids.unpersist()
     path = write("id,label,type\n007,\"['a b', 'c']\",user\n7,NA,item\n8,[],user\n")
-    assert tuples(read_labels(spark, path, "UTF-8").toArrow()) == tuples(load_labels(None, path, "UTF-8"))
+    assert tuples(as_frame(read_labels(on_spark(spark, cache=False), path, "UTF-8")).toArrow()) == tuples(
+        read_labels(Reader(None), path, "UTF-8")
+    )
 
 
 def test_reading_in_this_process_imports_no_spark(write):
     code = """
 import sys, pyarrow as pa
-from psembed.spark_jobs.sources import SourceSettings, edges, features, nodes
+from psembed.spark_jobs.sources import SourceSettings, edges, features, nodes, reader
 usual = SourceSettings()
 assert edges.load_edges(None, sys.argv[1:2], usual).rows_kept == 18
 assert edges.load_edges(None, pa.table({"src": [1], "dst": [2]}), usual).rows_kept == 1
-assert len(nodes.load_id_list(None, sys.argv[2])) == len(nodes.load_labels(None, sys.argv[2], "UTF-8")) == 1
+assert len(nodes.load_id_list(None, sys.argv[2])) == 1
+assert len(nodes.read_labels(reader.Reader(None), sys.argv[2], "UTF-8")) == 1
 graph = pa.table({"id": ["a"], "type": ["user"]})
 rows = features.load_feature_table(None, sys.argv[2], usual, graph).by_node("user", ["label"])
 assert rows.to_pylist() == [{"id": "a", "type": "user", "rows": [["x"]]}]

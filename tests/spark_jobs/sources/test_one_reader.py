@@ -14,7 +14,7 @@ from psembed.pipeline.models.examples import Columns, open_examples, read_exampl
 from psembed.spark_jobs.sources import SourceSettings
 from psembed.spark_jobs.sources.edges import load_edges
 from psembed.spark_jobs.sources.features import load_feature_table
-from psembed.spark_jobs.sources.nodes import load_id_list, load_labels, node_types, walks_of
+from psembed.spark_jobs.sources.nodes import load_id_list, node_types, read_labels, read_walks
 from psembed.spark_jobs.sources.reader import Reader
 
 IDS = ["007", "7", "北京"]
@@ -24,9 +24,9 @@ NODES = pa.table({"id": IDS, "type": pa.nulls(3, pa.string())})
 SUBJECTS = {
     "edges": ("src", "dst", lambda path: load_edges(None, [path], SourceSettings()).rows["src"]),
     "nodes": ("node", "type", lambda path: node_types(Reader(None), path, "UTF-8")["node"]),
-    "labels": ("node", "label", lambda path: load_labels(None, path, "UTF-8")["id"]),
+    "labels": ("node", "label", lambda path: read_labels(Reader(None), path, "UTF-8")["id"]),
     "ids": ("id", "why", lambda path: load_id_list(None, path)["id"]),
-    "walks": ("walk", "owner", lambda path: walks_of(Reader(None), [path])["walk"].combine_chunks().flatten()),
+    "walks": ("walk", "owner", lambda path: read_walks(Reader(None), [path])["walk"].combine_chunks().flatten()),
     "features": ("id", "colour", lambda path: load_feature_table(None, path, SourceSettings(), NODES).rows["id"]),
 }
 

@@ -3,13 +3,13 @@ import pytest
 from pyarrow import parquet
 
 from psembed.errors import InputError
-from psembed.spark_jobs.sources.nodes import walks_of
+from psembed.spark_jobs.sources.nodes import read_walks
 from psembed.spark_jobs.sources.reader import Reader
 from tests.spark_jobs.sources.conftest import tuples
 
 
 def walks(*paths):
-    return tuples(walks_of(Reader(None), paths))
+    return tuples(read_walks(Reader(None), paths))
 
 
 def test_text_has_one_walk_a_line(write):
