@@ -10,9 +10,6 @@ from typing import Any, Self
 import numpy as np
 import scipy
 from pydantic import Field, model_validator
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
-from pyspark.sql.types import StructField, StructType
 
 from psembed.errors import DivergedError, require, require_extra
 from psembed.pipeline import settings
@@ -28,11 +25,10 @@ from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.client.tables import Table
 from psembed.psserver.specs import slices_spec
 from psembed.runs.report import TrainingFigures
-from psembed.spark_jobs.engine.tasks import Batches, run_on_tier
-from psembed.spark_jobs.graph.blocks import Nodes
+from psembed.spark_jobs.engine.tasks import run_on_tier
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training.corpus import GraphWalks
-from psembed.spark_jobs.training.export import VECTOR
+from psembed.spark_jobs.training.export import VECTOR, Rows, model_tables
 from psembed.spark_jobs.training.walks import EdgeWalker
 from psembed.spark_jobs.training.weights import (
     EXTRA,
@@ -46,7 +42,6 @@ from psembed.spark_jobs.training.weights import (
     step,
     weights_spec,
 )
-from psembed.spark_jobs.vectors import vector_column
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +49,7 @@ ROUNDS = 4
 STEPS_AT_ONCE = 16  # whose edges and codes are fetched together
 
 MOST_WORKERS = 4  # each step moves all the weights, and gradients that are 20 steps stale spoil them
+_NO_CATEGORIES = np.zeros(0, np.int64)
 _ROUNDS = {"whole": slice(None), "trial": slice(-1), "release": slice(-1, None)}
 
 
@@ -105,6 +101,9 @@ class TypeNetworks:
         rows = parts[0] if len(parts) == 1 else xp.concatenate(parts)[np.argsort(np.argsort(kinds, kind="stable"))]
         return rows / xp.sqrt(xp.sum(rows * rows, axis=1, keepdims=True) + np.float32(1e-6))
 
+    def published(self, weights: Weights, codes: Rows) -> np.ndarray:
+        return np.float32(self.recipe.length) * self.vectors(np, weights, codes.nodes, inputs_of(codes.stored[0]))
+
     def gradient(self, weights: Weights, edges: np.ndarray, codes: np.ndarray) -> tuple[Weights, float]:
         """Of the logistic loss of cosines less a threshold, and that loss. `codes` are of `edges.ravel()`.
 
@@ -143,7 +142,7 @@ class HneTraining:
     networks: TypeNetworks
     layout: WeightRows
 
-    def run(self, lanes: int, part: slice = slice(None)) -> list[float]:
+    def run(self, lanes: int, part: slice) -> list[float]:
         """Train a part of the rounds, and return the mean loss in each."""
         losses = []
         rounds = max(2, min(ROUNDS, self.corpus.total // lanes))
@@ -154,20 +153,6 @@ class HneTraining:
                 raise DivergedError("the networks' loss is not finite; lower --learning-rate")
             log.info("train: round %d of %d, loss %.3f", number + 1, rounds, losses[-1])
         return losses
-
-    def embeddings(self, nodes: Nodes, weights: Weights) -> DataFrame:
-        keys = nodes.table.select(*nodes.names, "index")
-        length = np.float32(self.networks.recipe.length)
-
-        def apply(batches: Batches) -> Batches:
-            with self.corpus.link.connect() as tier:
-                slices = SlicesClient(tier, self.codes)
-                for batch in batches:
-                    own = batch["index"].to_numpy()
-                    vectors = self.networks.vectors(np, weights, own, inputs_of(slices.read(own)[0]))
-                    yield batch.append_column("vector", vector_column(length * vectors))
-
-        return keys.mapInArrow(apply, StructType([*keys.schema, StructField("vector", VECTOR)]))
 
     def _lane(self, number: int, rounds: int, lanes: int, tier: Tier, lane: int) -> float:
         corpus = self.corpus
@@ -192,9 +177,7 @@ class HneTraining:
                 distinct, places = np.unique(ends, return_inverse=True)
                 inputs = inputs_of(slices.read(distinct)[0])[places]
                 for edges, codes in zip(ends.reshape(count, -1, 2), np.split(inputs, count), strict=True):
-                    step(
-                        worker, self.layout, np.zeros(0, np.int64), partial(slope, edges, codes), networks.recipe.decay
-                    )
+                    step(worker, self.layout, _NO_CATEGORIES, partial(slope, edges, codes), networks.recipe.decay)
         return float(np.mean(losses))
 
 
@@ -212,11 +195,11 @@ class Hne(Algorithm):
 
     ignores = frozenset({"slices"})
     starts_warm = False
-    recipe: HneRecipe
+    recipe = HneRecipe()
 
     def __init__(self, table: EdgeTable, settings: Settings, until: ExitStack) -> None:
         self._settings = settings
-        self.recipe = (recipe := HneRecipe())
+        recipe = self.recipe
         graph = graph_of(table, settings, until)
         super().__init__(graph)
         usual = min(recipe.most_samples, max(recipe.least_samples, recipe.samples_per_edge * graph.edges))
@@ -260,5 +243,6 @@ class Hne(Algorithm):
         weights = layout.read(table)
         hidden = {kind: self._networks.hidden_layers(weights, n) for n, kind in enumerate(nodes.by_type or [None])}
         figures = TrainingFigures(**{"samples": corpus.total * self.recipe.batch, "losses": losses})
-        state = nodes.table.select(*nodes.names, "fingerprint", F.lit(0).alias("absent"))
-        return Model(training.embeddings(nodes, weights), state, "cosine", figures, hidden=hidden)
+        vector = VECTOR, partial(self._networks.published, weights)
+        vectors, state = model_tables(nodes, context.link, codes.store, {"vector": vector}, {})
+        return Model(vectors, state, "cosine", figures, hidden=hidden)

@@ -181,7 +181,7 @@ def factorise(
     products = done
     while True:
         transposed = products % 2 == 1
-        products = products + 1
+        products += 1
         gram = series.multiply(sweep, stores, transposed)
         if not (np.isfinite(gram).all() and gram.any()):
             raise DivergedError("the proximities are out of float32's range; bring the edges' weights closer together")
@@ -200,10 +200,9 @@ def factorise(
 
 def start_from(slices: list[SlicesClient], nodes: np.ndarray, targets: np.ndarray) -> None:
     """Begin X at an earlier run's target vectors, with enough randomness left to find what is new."""
-    first = slices[0]
     dim = slices[0].dim
     start = np.random.default_rng(int(nodes[0])).uniform(-1, 1, (len(nodes), dim)) * (0.5 / dim) ** 0.5
-    start[:, : targets.shape[1]] += targets * first.nodes**0.5
+    start[:, : targets.shape[1]] += targets * slices[0].nodes ** 0.5
     for store in slices:
         store.write(nodes, np.stack([start, start], axis=1), np.ones((len(nodes), 2)))
 
@@ -278,15 +277,14 @@ class Hope(Algorithm):
     def train(self, job: TrainingJob) -> Model:
         settings = self._settings
         nodes = self.nodes
-        context = job.context
         link = job.context.link
 
         def after(products: int) -> None:
             job.checkpoints.save_slices_if_due(link, stores[0], nodes.count, {"products": products})
 
-        with context.stage("train"):
+        with job.context.stage("train"):
             unit = job.graph.sizes.mean_weight if job.graph.sizes.weighted else job.graph.sizes.heaviest
-            with sweeping(job.graph, link, context.workers, unit) as sweep:
+            with sweeping(job.graph, link, job.context.workers, unit) as sweep:
                 proximity = self._series(sweep, job, unit)
                 stores = job.store("basis0"), job.store("basis1")
                 done, resumed_at = self._start(job, stores)

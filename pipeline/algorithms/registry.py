@@ -8,11 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from psembed.errors import require
-from psembed.pipeline.algorithms import hne, hope, line, metapath2vec, node2vec, spectral, struc2vec, temporal
+from psembed.pipeline.algorithms import hne, hope, line, metapath2vec, node2vec, sdne, spectral, struc2vec, temporal
 from psembed.pipeline.algorithms.base import Algorithm
 from psembed.pipeline.algorithms.mf.spark import MatrixFactorisation
 from psembed.pipeline.algorithms.ranking.spark import Ranking
-from psembed.pipeline.algorithms.sdne.spark import Sdne
 from psembed.pipeline.settings import Settings, flag, load_into
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -23,7 +22,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "struc2vec": struc2vec.Struc2Vec,
     "temporal": temporal.Temporal,
     "spectral": spectral.Spectral,
-    "sdne": Sdne,
+    "sdne": sdne.Sdne,
     "hne": hne.Hne,
     "ranking": Ranking,
     "mf": MatrixFactorisation,

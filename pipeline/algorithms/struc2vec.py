@@ -126,7 +126,7 @@ class Layers:
 
     def push_degrees(self, stores: tuple[str, str], tier: Tier, block: int) -> None:
         nodes = self._block(block)
-        (layered, peers) = (GraphClient(tier, store) for store in stores)
+        layered, peers = (GraphClient(tier, store) for store in stores)
         degrees = self._candidates(nodes)[1].sum(axis=1)
         sinks = np.zeros(len(nodes), np.bool_)
         peers.push_degrees(nodes, degrees, sinks)
@@ -138,7 +138,7 @@ class Layers:
     ) -> None:
         """A node goes up a layer in proportion to log(e + its edges that are above the layer's mean), and down to 1."""
         nodes = self._block(block)
-        (layered, peers) = (GraphClient(tier, store) for store in stores)
+        layered, peers = (GraphClient(tier, store) for store in stores)
         candidates, real = self._candidates(nodes)
         distances = np.where(real[:, :, None], self._distances(tier, sequences, nodes, candidates), np.inf)
         for layer, own in enumerate(distances.astype(np.float64).transpose(2, 0, 1)):
@@ -247,10 +247,8 @@ class RoleSampler(WalkSampler):
             stores = layered, peers = job.create_store("layered"), job.create_store("peers")
             with context.link.connect() as tier:
                 means = layers.mean_weights(tier, sequences)
-            sum_over_blocks(context.link, layers.blocks, context.workers(), partial(layers.push_degrees, stores))
-            sum_over_blocks(
-                context.link, layers.blocks, context.workers(), partial(layers.push_entries, sequences, means, stores)
-            )
+            for push in partial(layers.push_degrees, stores), partial(layers.push_entries, sequences, means, stores):
+                sum_over_blocks(context.link, layers.blocks, context.workers(), push)
             for store in stores:
                 seal(context.link, store)
             for store in histograms:

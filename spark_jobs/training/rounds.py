@@ -18,10 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructField, StructType
 
 from psembed.errors import InputError, require
+from psembed.psserver.arrays import blocks
 from psembed.psserver.client import Tier
 from psembed.psserver.client.slices import SlicesClient
+from psembed.psserver.client.tables import Table
 from psembed.runs.graph import Block
 from psembed.runs.layout import compare, seal
 from psembed.runs.manifest import Record, StoredFile
@@ -36,6 +39,7 @@ from psembed.spark_jobs.engine.tasks import (
     partitions_for,
     run_on_partitions,
     spark_schema,
+    sum_on_tier,
     sum_over_blocks,
 )
 from psembed.spark_jobs.graph.blocks import Graph
@@ -43,6 +47,7 @@ from psembed.spark_jobs.training import export
 from psembed.spark_jobs.training.corpus import Corpus, LaneWork
 from psembed.spark_jobs.training.lanes import BaseLane, Lane, P, Schedule, SkipGramRecipe, empty_curve, mean_losses
 from psembed.spark_jobs.training.propagation import Adjacency, Sweep
+from psembed.spark_jobs.vectors import binary_column, binary_matrix
 
 log = logging.getLogger(__name__)
 
@@ -174,6 +179,42 @@ def _differing(stored: dict[str, Any], own: dict[str, Any]) -> list[str]:
         return not _differing(stored[name], own[name]) if nested else stored[name] == own[name]
 
     return [name for name in stored if name in own and not same(name)]
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Moves a table's rows and their Adagrad history to and from two binary `columns`, as checkpoints hold them."""
+
+    link: TierLink
+    store: str
+    columns: tuple[str, str]
+    by: str  # the column that says which row is meant,
+    keys_of: Callable[[np.ndarray], np.ndarray] = np.asarray  # and its keys, which rise with it
+    first_history: float = 0  # that the column includes, and the table does not
+
+    def pull(self, rows: DataFrame) -> DataFrame:
+        """`rows`, which rise within each partition, with the two columns added."""
+
+        def add(batches: Batches) -> Batches:
+            with self.link.connect() as tier:
+                table = Table(tier, self.store)
+                for batch in (whole[block] for whole in batches for block in blocks(len(whole), 2 * table.width)):
+                    keys = self.keys_of(batch[self.by].to_numpy())
+                    matrices = table.read(keys), table.read(keys, state=True) + self.first_history
+                    yield pa.record_batch([*batch.columns, *map(binary_column, matrices)], schema.names)
+
+        schema = StructType([*rows.schema, *(StructField(name, export.BYTES) for name in self.columns)])
+        return rows.mapInArrow(add, schema)
+
+    def push(self, rows: DataFrame) -> None:
+        def write(tier: Tier, batch: pa.RecordBatch) -> None:
+            table = Table(tier, self.store)
+            keys = self.keys_of(batch[self.by].to_numpy())
+            values, history = (binary_matrix(batch[name]) for name in self.columns)
+            table.write(keys, values)
+            table.write(keys, np.maximum(history - self.first_history, 0), state=True)
+
+        sum_on_tier(rows.sortWithinPartitions(self.by), self.link, write)
 
 
 @dataclass

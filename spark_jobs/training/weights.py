@@ -17,7 +17,8 @@ Array = Any  # NumPy's or Autograd's
 FACTORS = 8
 ROW = 1 + FACTORS
 
-RATE, FIRST_HISTORY = 0.05, 1e-3  # of the servers' Adagrad
+RATE = 0.05  # of the servers' Adagrad
+FIRST_HISTORY = 1e-3
 
 ROUND_CLOCKS = 2**32
 PATIENCE_SECONDS = 15.0  # for which the others wait for a worker that has no slot, or hangs

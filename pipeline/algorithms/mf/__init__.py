@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psembed.psserver.wire.tier_pb2 import StoreSpec, TableSpec
+from psembed.psserver.wire.tier_pb2 import StoreSpec
+from psembed.spark_jobs.training.weights import weights_spec
 
 MIN_CLOCKS = 16  # in a shard's epoch
 BATCH_VALUES = 2 << 20  # ratings times width in one clock, at most
-PATIENCE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,9 @@ class FactorisationPlan:
         return ratings // RECIPE.probe_every if epoch < int(RECIPE.probed_share * self.epochs) else 0
 
     def item_table(self, items: int, workers: int, staleness: int | None, servers: int, replicas: int) -> StoreSpec:
-        table = TableSpec(
-            keys=items,
-            width=self.width,
-            update="adagrad",
-            parameters={"rate": self.rate, "epsilon": RECIPE.first_history},
-            state_width=self.width,
-            workers=workers,
-            staleness=staleness,
-            patience_seconds=PATIENCE_SECONDS,
-        )
-        return StoreSpec(partitions=min(servers, items), replicas=replicas, table=table)
+        spec = weights_spec(items, workers, servers, replicas, staleness, self.rate, self.width, RECIPE.first_history)
+        spec.partitions = min(servers, items)  # unlike a network's, even a small table is spread
+        return spec
 
 
 def clocks_for(ratings: float, width: int) -> int:

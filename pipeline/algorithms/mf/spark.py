@@ -11,15 +11,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.types import BinaryType, StructField, StructType
+from pyspark.sql.types import StructField, StructType
 
 from psembed.errors import require
 from psembed.pipeline import settings
@@ -36,15 +35,7 @@ from psembed.runs.manifest import Weighting
 from psembed.runs.report import InputSummary, TrainingFigures
 from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.internals import cache_frame
-from psembed.spark_jobs.engine.tasks import (
-    Batches,
-    TaskTable,
-    TierLink,
-    partition_number,
-    run_on_partitions,
-    sum_on_tier,
-    union_of,
-)
+from psembed.spark_jobs.engine.tasks import Batches, TaskTable, TierLink, partition_number, sum_on_tier, union_of
 from psembed.spark_jobs.graph import links_in_order, merged_ratings
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.build import build_graph, weighting_for
@@ -52,7 +43,7 @@ from psembed.spark_jobs.graph.holdout import mark_ratings
 from psembed.spark_jobs.sources.edges import RATING_TYPES, EdgeTable
 from psembed.spark_jobs.training.export import VECTOR
 from psembed.spark_jobs.training.lanes import diverged
-from psembed.spark_jobs.training.rounds import Checkpoint, Checkpoints
+from psembed.spark_jobs.training.rounds import Checkpoint, TableRows
 from psembed.spark_jobs.vectors import binary_column, binary_matrix, vector_column
 
 log = logging.getLogger(__name__)
@@ -62,7 +53,7 @@ MAX_RATING = 1e30  # vectors are float32
 
 SHARD_FIELDS = "shards binary, noise double"
 _NAMES = ["id", "type", "fingerprint", "index", "route"]
-_COLUMNS = [*_NAMES, "factors", "history"]  # the last two are little-endian float32, a value for each column of a row
+_STATE = "factors", "history"  # little-endian float32, a value for each column of a row
 
 SHARD_BYTES = 256 << 20
 SLOW_VALUES_PER_SECOND = 10_000_000  # ratings times width, of one task; sizes a round to the time between checkpoints
@@ -72,7 +63,8 @@ TOLERATED_ERROR = 1.5  # on the training ratings, where always predicting their 
 MESSAGE_COPIES = 8  # of a push's rows, that a server has in memory while it applies and ships them
 
 
-class ItemKeys(NamedTuple):
+@dataclass(frozen=True)
+class ItemKeys:
     """The table has the items alone, in the order of their indexes. That is by hash, which spreads the popular ones."""
 
     type_ends: np.ndarray
@@ -184,7 +176,7 @@ def make_shards(
     nodes = ratings.graph.nodes
     users = nodes.table.where("outward > 0").select(*_NAMES)
     if saved:
-        users = users.join(saved.rows.select("id", "type", "factors", "history"), ["id", "type"])
+        users = users.join(saved.rows.select("id", "type", *_STATE), ["id", "type"])
     noise = saved.cursor["noise"] if saved else 1.0
     item_keys = ratings.item_keys
     mean = ratings.mean
@@ -232,52 +224,23 @@ def shard_row(shards: list[Shard]) -> pa.RecordBatch:
     return pa.RecordBatch.from_pydict({"shards": [pickle.dumps(shards)], "noise": noise})
 
 
-def shards_in(batches: Batches) -> list[Shard]:
+def shards_in(batches: Iterable[pa.RecordBatch]) -> list[Shard]:
     return [shard for batch in batches for row in batch["shards"] for shard in pickle.loads(row.as_buffer())]
 
 
-def load_items(ratings: Ratings, saved: DataFrame, link: TierLink, store: str) -> None:
-    item_keys = ratings.item_keys
-
-    def load(tier: Tier, batch: pa.RecordBatch) -> None:
-        table = Table(tier, store)
-        keys = item_keys(batch["index"].to_numpy())
-        table.write(keys, binary_matrix(batch["factors"]))
-        table.write(keys, np.maximum(binary_matrix(batch["history"]) - RECIPE.first_history, 0), state=True)
-
-    items = ratings.graph.nodes.table.where("inward > 0").select("id", "type", "index")
-    rows = saved.select("id", "type", "factors", "history").join(items, ["id", "type"])
-    sum_on_tier(rows.sortWithinPartitions("index"), link, load)
+def user_rows(batches: Batches) -> Batches:
+    for shard in shards_in(batches):
+        for block in blocks(len(shard.users), 8 * shard.users.shape[1]):
+            named = [column.combine_chunks() for column in shard.names[block].columns]
+            columns = [*named, binary_column(shard.users[block]), binary_column(shard.history[block])]
+            yield pa.RecordBatch.from_arrays(columns, [*_NAMES, *_STATE])
 
 
-def model_state(ratings: Ratings, shards: DataFrame, link: TierLink, store: str) -> DataFrame:
-    """A row for each user and item, with all that training needs to go on."""
-    items = ratings.graph.nodes.table.where("inward > 0").select(*_NAMES)
-    item_keys = ratings.item_keys
-    names = [StructField(name, items.schema[name].dataType) for name in _NAMES]
-    schema = StructType(names).add("factors", BinaryType()).add("history", BinaryType())
-
-    def user_rows(batches: Batches) -> Batches:
-        for shard in shards_in(batches):
-            for block in blocks(len(shard.users), 8 * shard.users.shape[1]):
-                named = [column.combine_chunks() for column in shard.names[block].columns]
-                columns = [*named, binary_column(shard.users[block]), binary_column(shard.history[block])]
-                yield pa.RecordBatch.from_arrays(columns, _COLUMNS)
-
-    def item_rows(batches: Batches) -> Batches:
-        with link.connect() as tier:
-            table = Table(tier, store)
-            for batch in batches:
-                for block in blocks(len(batch), 2 * table.width):
-                    keys = item_keys(batch[block]["index"].to_numpy())
-                    columns = (
-                        binary_column(table.read(keys)),
-                        binary_column(table.read(keys, state=True) + RECIPE.first_history),
-                    )
-                    yield pa.RecordBatch.from_arrays([*batch[block].select(_NAMES).columns, *columns], _COLUMNS)
-
-    users = shards.mapInArrow(user_rows, schema)
-    return users.union(items.mapInArrow(item_rows, schema))
+def squared_errors(store: str, tier: Tier, batch: pa.RecordBatch) -> np.ndarray:
+    """Of the shards' training ratings, and of their held-out ones."""
+    table = Table(tier, store)
+    errors = [[one.squared_error(table, part) for part in (one.training, one.held_out)] for one in shards_in([batch])]
+    return np.sum(errors, axis=0)
 
 
 def fold(rows: np.ndarray, is_item: np.ndarray, mean: float, scale: float) -> np.ndarray:
@@ -303,9 +266,7 @@ def tables(ratings: Ratings, state: DataFrame) -> tuple[TaskTable, TaskTable]:
     added = {"is_item": F.col("type").isin(ratings.item_types), "absent": F.lit(0)}
     rows = ratings.graph.nodes.in_ranges(state.withColumns(added))
     both = TaskTable(rows, with_vectors, StructType([*rows.schema, StructField("vector", VECTOR)]))
-    return both.select("id", "type", "index", "vector"), both.select(
-        "id", "type", "fingerprint", "factors", "history", "absent"
-    )
+    return both.select("id", "type", "index", "vector"), both.select("id", "type", "fingerprint", *_STATE, "absent")
 
 
 def count_shards(ratings: Ratings, width: int, lanes: int) -> int:
@@ -349,33 +310,29 @@ class Round:
 
 
 class Factorisation:
-    def __init__(
-        self,
-        ratings: Ratings,
-        plan: FactorisationPlan,
-        link: TierLink,
-        store: str,
-        lanes: int,
-        checkpoints: Checkpoints,
-    ) -> None:
+    """The shards stay `cached` in that stack, which it closes whenever it has newer ones."""
+
+    def __init__(self, ratings: Ratings, plan: FactorisationPlan, job: TrainingJob, cached: ExitStack) -> None:
         self._ratings = ratings
         self._plan = plan
-        self._link = link
-        self._store = store
-        self._lanes = lanes
-        self._checkpoints = checkpoints
-        self._count = count_shards(ratings, plan.width, lanes)
-        self._epoch_clocks = self._count // lanes * plan.clocks
+        self._link = job.context.link
+        self._store = job.store("items")
+        self._lanes = job.requirements.stores["items"].table.workers
+        self._checkpoints = job.checkpoints
+        self._cached = cached
+        self._count = count_shards(ratings, plan.width, self._lanes)
+        self._epoch_clocks = self._count // self._lanes * plan.clocks
+        self._items = ratings.graph.nodes.table.where("inward > 0").select(*_NAMES)
+        self._item_rows = TableRows(self._link, self._store, _STATE, "index", ratings.item_keys, RECIPE.first_history)
         self._resumed_at = self._done = self._rounds = 0
         self._released = False
         self._waves: list[DataFrame] = []  # of the model's shards
-        self._cached = ExitStack()
 
     def start(self, saved: Checkpoint | None) -> None:
         if saved:
             self._resumed_at = self._done = saved.cursor["epoch"]
             log.info("resuming from the checkpoint after epoch %d", self._done)
-            load_items(self._ratings, saved.rows, self._link, self._store)
+            self._item_rows.push(saved.rows.join(self._items, ["id", "type"]).select("index", *_STATE))
         self._start_from(saved)
 
     def run(self, last: int, released: bool) -> dict[str, Any]:
@@ -396,17 +353,16 @@ class Factorisation:
         return self._errors() | shape | {"resumed_at_epoch": self._resumed_at}
 
     def state(self) -> DataFrame:
-        return model_state(self._ratings, union_of(self._waves), self._link, self._store)
+        """A row for each user and item, with all that training needs to go on."""
+        items = self._item_rows.pull(self._items)
+        return union_of(self._waves).mapInArrow(user_rows, items.schema).union(items)
 
     def epochs_done(self, table: Table) -> float:
         """For another thread."""
         return self._resumed_at + table.clock() / self._epoch_clocks
 
-    def release(self) -> None:
-        self._cached.close()
-
     def _start_from(self, saved: Checkpoint | None) -> None:
-        self.release()
+        self._cached.close()
         waves = self._count // self._lanes
         self._waves = make_shards(self._ratings, waves, self._lanes, self._plan, saved, self._cached)
 
@@ -426,26 +382,14 @@ class Factorisation:
             for wave, shards in enumerate(self._waves):
                 trained.append(cache_frame(shards.mapInArrow(partial(work.of_wave, wave), SHARD_FIELDS), cached))
                 noises += [row[0] for row in trained[-1].select("noise").collect() if row[0] is not None]
-            self.release()
-            self._waves = trained
-            self._cached = cached.pop_all()
+            self._cached.close()
+            self._cached.push(cached.pop_all())
+        self._waves = trained
         return sum(noises) / len(noises)
 
     def _errors(self) -> dict[str, float | None]:
         ratings = self._ratings
-        link = self._link
-        store = self._store
-
-        def measure(batches: Batches) -> list[tuple[float, float]]:
-            with link.connect() as tier:
-                table = Table(tier, store)
-                shards = shards_in(batches)
-                return [
-                    (one.squared_error(table, one.training), one.squared_error(table, one.held_out)) for one in shards
-                ]
-
-        found = run_on_partitions(union_of(self._waves), measure)
-        training, held_out = map(sum, zip(*chain.from_iterable(found), strict=True))
+        training, held_out = sum_on_tier(union_of(self._waves), self._link, partial(squared_errors, self._store))
         error = math.sqrt(training / (ratings.training + ratings.held_out * self._released))
         if not error <= TOLERATED_ERROR:
             raise diverged(f"its error is {error:.3g} times that of always predicting the mean rating")
@@ -485,7 +429,7 @@ class MatrixFactorisation(Algorithm):
         self.fingerprint = self.nodes.fingerprint(self._ratings.item_types)
         self.marks_rows = bool(self._ratings.held_out)
         self._training: Factorisation | None = None
-        until.callback(self._release)
+        self._shards = until.enter_context(ExitStack())
         if (merged := self.summary.rows.merged) and self.summary.ratings:
             rule = self.summary.ratings["repeats"]
             log.info("%s ratings repeat a user and an item; each such pair keeps its %s", f"{merged:,}", rule)
@@ -507,17 +451,13 @@ class MatrixFactorisation(Algorithm):
 
     def train(self, job: TrainingJob) -> Model:
         ratings = self._ratings
-        context = job.context
-        store = job.store("items")
-        lanes = job.requirements.stores["items"].table.workers
-        plan = self._plan(lanes)
+        plan = self._plan(job.requirements.stores["items"].table.workers)
         last = plan.epochs + (math.ceil(RECIPE.release_share * plan.epochs) if job.trial else 0)
-        table = Table(context.tier, store)
+        table = Table(job.context.tier, job.store("items"))
         saved = job.checkpoints.load()
         fresh = bool(saved or not job.trial)
         if fresh:
-            self._release()
-            self._training = Factorisation(ratings, plan, context.link, store, lanes, job.checkpoints)
+            self._training = Factorisation(ratings, plan, job, self._shards)
         training = self._training
         assert training
 
@@ -525,7 +465,7 @@ class MatrixFactorisation(Algorithm):
             done = training.epochs_done(table)
             return Reading(done / last, done * ratings.training, "ratings")
 
-        with context.stage("train", gauge):
+        with job.context.stage("train", gauge):
             if fresh:
                 training.start(saved)
             figures = training.run(last, released=job.phase != "trial")
@@ -535,10 +475,6 @@ class MatrixFactorisation(Algorithm):
             figures["held_out_rmse"] = None
         biases = self._settings.dim - 2, self._settings.dim - 1
         return Model(*tables(ratings, training.state()), "dot", TrainingFigures(**figures), cuts=biases)
-
-    def _release(self) -> None:
-        if self._training:
-            self._training.release()
 
     def _plan(self, lanes: int) -> FactorisationPlan:
         settings = self._settings

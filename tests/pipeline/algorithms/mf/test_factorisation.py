@@ -10,7 +10,6 @@ import pytest
 
 import psembed
 from psembed import DivergedError, InputError
-from psembed.pipeline.algorithms import mf
 from psembed.pipeline.algorithms.mf import spark as rounds
 from psembed.pipeline.algorithms.mf.spark import Factorisation, MatrixFactorisation, Round, ratings_in
 from psembed.pipeline.algorithms.registry import load_settings
@@ -96,7 +95,7 @@ def test_it_survives_killed_workers_lost_shards_and_tasks_without_a_slot(run, mo
 
     monkeypatch.setattr(rounds, "Round", Dying)
     monkeypatch.setattr(Factorisation, "_errors", errors_after_losing_the_cache)
-    monkeypatch.setattr(mf, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr("psembed.spark_jobs.training.weights.PATIENCE_SECONDS", 1.0)
     monkeypatch.setattr("psembed.pipeline.job.Context.workers", lambda self: 3)  # Spark has two slots
     figures = run()[1]["training"]
     assert len(list(tmp_path.glob("killed*"))) == 2

@@ -7,8 +7,7 @@ import pytest
 from scipy.sparse import csr_array
 from scipy.special import expit
 
-from psembed.pipeline.algorithms.sdne import SdneRecipe, hidden_width, network
-from psembed.pipeline.algorithms.sdne.network import Autoencoder, table_keys
+from psembed.pipeline.algorithms.sdne import Autoencoder, RowBatch, SdneRecipe, gradient, hidden_width, table_keys
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.slices import SlicesClient, U
@@ -22,7 +21,7 @@ RECIPE, DIM, WIDTH = SdneRecipe(), 3, 4
 def small_case(seed):
     random = np.random.default_rng(seed)
     rows, zeros = random.random((5, 9)) * (random.random((5, 9)) < 0.4), np.array([0, 3, 4, 8])
-    batch = network.RowBatch(csr_array(rows), zeros, rows[:, zeros] == 0, random.normal(size=(5, DIM)))
+    batch = RowBatch(csr_array(rows), zeros, rows[:, zeros] == 0, random.normal(size=(5, DIM)))
     return random.normal(size=(9, 2 * WIDTH)), random.normal(size=(DIM + 2, 2 * WIDTH)), batch
 
 
@@ -40,19 +39,19 @@ def test_the_loss_is_that_of_a_dense_autoencoder(seed):
     outputs = expit(top[:, :-1] @ nodes[:, WIDTH:-1].T + nodes[:, -1])
     zeros = (np.log(1 - outputs) * (rows == 0))[:, batch.zeros].mean(axis=1) @ rows.sum(axis=1)
     expected = -(rows * np.log(outputs)).sum() - zeros + 0.7 * np.square(codes - batch.near).sum()
-    assert network.gradient(nodes, dense, batch, 0.7, RECIPE)[0] == pytest.approx(expected)
+    assert gradient(nodes, dense, batch, 0.7, RECIPE)[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_gradient_matches_finite_differences(seed):
     nodes, dense, batch = small_case(seed)
-    _, *slopes, _ = network.gradient(nodes, dense, batch, 0.7, RECIPE)
+    _, *slopes, _ = gradient(nodes, dense, batch, 0.7, RECIPE)
     for weights, slope in zip((nodes, dense), slopes, strict=True):
         for place in np.ndindex(weights.shape):
             losses = []
             for step in 1e-6, -2e-6, 1e-6:
                 weights[place] += step
-                losses.append(network.gradient(nodes, dense, batch, 0.7, RECIPE)[0])
+                losses.append(gradient(nodes, dense, batch, 0.7, RECIPE)[0])
             assert slope[place] == pytest.approx((losses[0] - losses[1]) / 2e-6, abs=1e-5)
 
 
