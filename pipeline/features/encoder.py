@@ -21,7 +21,7 @@ import scipy
 from pydantic import BaseModel
 
 from psembed.errors import InputError, require
-from psembed.pipeline.features import FEWEST_HOLDERS, WIDTH
+from psembed.pipeline.features import FEWEST_HOLDERS, WIDTH, StoredArray, StoredIntegers
 from psembed.spark_jobs.sources.cells import DATE_LIKE, LONG, MISSING, NUMBER_LIKE, dates, numbers
 
 # A long table's values are `mixed` if some are words. Whole numbers among those are codes, and weigh nothing.
@@ -58,11 +58,6 @@ class Terms(NamedTuple):
     values: np.ndarray
 
 
-class Parsed(NamedTuple):
-    terms: Terms
-    faults: dict[int, str]  # by row: a cell that could not be read, and has no term
-
-
 def is_long(names: Sequence[str]) -> bool:
     return tuple(names) in (LONG, LONG[:1])
 
@@ -74,9 +69,8 @@ def describe_columns(
     known = [own[pd.notna(own)] for own in cells.T]
     if is_long(names):
         mixed = "value" in map(str.lower, categories) or not all(map(_WEIGHT.fullmatch, known[-1]))
-        return [Column(name=names[0], kind="feature"), Column(name=names[-1], kind="mixed" if mixed else "value")][
-            : len(names)
-        ]
+        both = [Column(name=names[0], kind="feature"), Column(name=names[-1], kind="mixed" if mixed else "value")]
+        return both[: len(names)]
     return [
         Column(name=name, kind="words")
         if name in categories or _CATEGORY.search(name) or not len(own)
@@ -85,7 +79,8 @@ def describe_columns(
     ]
 
 
-def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> Parsed:
+def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> tuple[Terms, dict[int, str]]:
+    """With the faults by row: a cell that could not be read, and has no term."""
     parts = []
     faults = dict[int, str]()
     if columns[-1].kind in ("value", "mixed"):
@@ -111,7 +106,7 @@ def parse(columns: Sequence[Column], cells: np.ndarray, decimal_comma: bool) -> 
             values = values if column.kind == "vector" else share * np.arcsinh(values)
             hashes = ~_hashes(column.name, [str(position) for position in range(width)])
             parts.append(Terms(rows.repeat(width), np.tile(hashes, len(rows)), values.clip(-10, 10).ravel()))
-    return Parsed(Terms(*map(np.concatenate, zip(*parts, strict=True))), faults)
+    return Terms(*map(np.concatenate, zip(*parts, strict=True))), faults
 
 
 def blurred(column: Column, terms: np.ndarray) -> Column:
@@ -269,11 +264,11 @@ class Encoder:
     """Over the nodes that it was fitted on, codes have the mean 0 and a mean squared length of 1."""
 
     columns: list[Column]
-    terms: np.ndarray  # rising
-    rarity: np.ndarray  # of each term: its inverse document frequency, or 1 for a number
-    projection: np.ndarray  # [term, at most WIDTH]
-    offset: np.ndarray
-    holders: np.ndarray | None  # the fewest nodes that have each term; an older run does not tell
+    terms: StoredIntegers  # rising
+    rarity: StoredArray  # of each term: its inverse document frequency, or 1 for a number
+    projection: StoredArray  # [term, at most WIDTH]
+    offset: StoredArray
+    holders: StoredIntegers | None = None  # the fewest nodes that have each term; an older run does not tell
 
     @classmethod
     def fit(cls, names: Sequence[str], sample: Cells, seed: int = 0, categories: Sequence[str] = ()) -> Self:

@@ -3,46 +3,25 @@
 That file holds each node type's encoder and predictor. It names no node, and loading it runs no code from it.
 """
 
-import base64
 import json
-import zlib
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from psembed.errors import InputError, require
-from psembed.pipeline.features import WIDTH
-from psembed.pipeline.features.encoder import Column, Encoder
+from psembed.pipeline.features import WIDTH, StoredArray
+from psembed.pipeline.features.encoder import Encoder
 from psembed.psserver.arrays import unit_rows
 
-Layer = tuple[np.ndarray, np.ndarray]  # weights and biases
+Layer = tuple[StoredArray, StoredArray]  # weights and biases
 
 PENALTIES = np.logspace(-4, 2, 7)  # for each node that is fitted on
 
 FULL_WEIGHT_AT = 0.03  # the share of the vectors' variance that codes must predict, to count in full
 
 FORMAT = 3  # 2 added the kind of column `mixed`, and 3 `holders`
-
-
-class StoredArray(BaseModel):
-    dtype: Literal["<f4", "|u1"]
-    shape: list[int]
-    crc32: int
-    base64: str
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> Self:
-        dtype: Literal["<f4", "|u1"] = "|u1" if array.dtype == np.uint8 else "<f4"
-        data = array.astype(dtype).tobytes()
-        return cls(dtype=dtype, shape=list(array.shape), crc32=zlib.crc32(data), base64=base64.b64encode(data).decode())
-
-    def values(self) -> np.ndarray:
-        data = base64.b64decode(self.base64)
-        if zlib.crc32(data) != self.crc32:
-            raise ValueError("the checksum differs")
-        return np.frombuffer(data, self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -114,45 +93,11 @@ class TypeModel:
 FeatureModel = dict[str | None, TypeModel]  # by node type, which is None in a graph without types
 
 
-class _StoredType(BaseModel):
-    type: str | None
-    columns: list[Column]
-    terms: list[int]
-    holders: list[int] | None = None
-    rarity: StoredArray
-    projection: StoredArray
-    offset: StoredArray
-    layers: list[tuple[StoredArray, StoredArray]]
-    length: float | None
-    explained: float
-
-    @classmethod
-    def of(cls, node_type: str | None, model: TypeModel) -> Self:
-        encoder = model.encoder
-        predictor = model.predictor
-        return cls(
-            type=node_type,
-            columns=encoder.columns,
-            terms=encoder.terms.tolist(),
-            holders=None if encoder.holders is None else encoder.holders.tolist(),
-            **{name: StoredArray.of(getattr(encoder, name)) for name in ("rarity", "projection", "offset")},
-            layers=[(StoredArray.of(weights), StoredArray.of(biases)) for weights, biases in predictor.layers],
-            length=predictor.length,
-            explained=predictor.explained,
-        )
-
-    def model(self) -> TypeModel:
-        rarity, projection, offset = (array.values() for array in (self.rarity, self.projection, self.offset))
-        layers = [(weights.values(), biases.values()) for weights, biases in self.layers]
-        holders = None if self.holders is None else np.array(self.holders, np.int64)
-        return TypeModel(
-            Encoder(self.columns, np.array(self.terms, np.int64), rarity, projection, offset, holders),
-            Predictor(layers, self.length, self.explained),
-        )
-
-
 def to_json(model: FeatureModel) -> str:
-    return json.dumps({"format": FORMAT, "types": [_StoredType.of(*each).model_dump() for each in model.items()]})
+    """Each type has the fields of its encoder beside those of its predictor."""
+    parts = TypeAdapter(FeatureModel).dump_python(model)
+    types = [{"type": kind, **own["encoder"], **own["predictor"]} for kind, own in parts.items()]
+    return json.dumps({"format": FORMAT, "types": types})
 
 
 def from_json(text: bytes, file: str) -> FeatureModel:
@@ -160,6 +105,7 @@ def from_json(text: bytes, file: str) -> FeatureModel:
         stored = json.loads(text)
         version = stored["format"]
         require(version <= FORMAT, f"{file} has format {version}, and this psembed reads {FORMAT}; upgrade psembed")
-        return {each.type: each.model() for each in map(_StoredType.model_validate, stored["types"])}
+        parts = {own["type"]: {"encoder": own, "predictor": own} for own in stored["types"]}
+        return TypeAdapter(FeatureModel).validate_python(parts)
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged") from None

@@ -3,17 +3,17 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from psembed.errors import DivergedError, InputError, require
-from psembed.pipeline.features.model import StoredArray
-from psembed.pipeline.job import Context, open_context
+from psembed.pipeline.job import open_context
 from psembed.pipeline.models.examples import Columns, Examples, choose_columns, node_types, open_examples, read_examples
 from psembed.pipeline.models.learners import learner_for
 from psembed.pipeline.models.networks import End, Features, FitReport, RawFeatures, SavedModel, Score, choose_features
@@ -24,11 +24,9 @@ from psembed.pipeline.models.spark import (
     ExampleCounts,
     Learner,
     Part,
-    TierAccess,
     TrainingData,
     as_pairs,
     describe_categories,
-    evaluate,
     joined_width,
     pair_hash,
     probabilities,
@@ -48,8 +46,7 @@ from psembed.runs.layout import EXAMPLES, FORMER, timestamp
 from psembed.runs.storage import DiskLocation
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame
-from psembed.spark_jobs.engine.parquet import read_parquet
-from psembed.spark_jobs.engine.tasks import measure, slots, union_of
+from psembed.spark_jobs.engine.tasks import measure, union_of
 from psembed.spark_jobs.graph.stored import named_rows
 from psembed.spark_jobs.sources.tables import Table
 from psembed.spark_jobs.sources.times import SMALLEST_EPOCH
@@ -78,9 +75,9 @@ class Leaks:
     def edges(self) -> DataFrame | None:
         """Every edge that the run has trained on, as `ENDS`. None if it stores none, and its input is gone."""
         run = self._run
-        tables = [self._table(FORMER)] if run.manifest.holds(FORMER) else []
+        tables = [run.stored(FORMER)] if run.manifest.holds(FORMER) else []
         if run.manifest.holds(GRAPH):
-            tables.append(named_rows(self._table(NODES), self._table(GRAPH)))
+            tables.append(named_rows(run.stored(NODES), run.stored(GRAPH)))
         if self._paths or not run.manifest.holds(GRAPH):
             try:
                 read = read_training_edges(run, self._paths, input_settings(run, {"half_life": None}), advice="")
@@ -103,7 +100,7 @@ class Leaks:
             advice = "take later examples, make the run with --until, pass --time none if the times are not the labels'"
             doubts[f"{run.name} has edges from after them; {advice}, {_UNRELATED}"] = earlier
         if run.manifest.holds(EXAMPLES):
-            rows = _marked(rows, self._table(EXAMPLES), "tuned", one_way=False)
+            rows = _marked(rows, run.stored(EXAMPLES), "tuned", one_way=False)
             doubts[f"they have tuned {run.name}; use others, or the same --holdout, --time and --seed"] = F.col("tuned")
         elif (tuned := run.manifest.config.get("tuned")) and not self._splits_as(tuned):
             doubts[f"they may have tuned {run.name}; use the same --holdout, --time and --seed"] = F.lit(True)
@@ -156,15 +153,45 @@ class Leaks:
         then = tuned["holdout"], tuned["time"], self._run.manifest.config["seed"]
         return (own.holdout, own.time, own.seed) == then
 
-    def _table(self, name: str) -> DataFrame:
-        return read_parquet(self._run.spark, self._run.table_folder(name))
-
 
 def _marked(rows: DataFrame, pairs: DataFrame, name: str, one_way: bool) -> DataFrame:
     """With a column that says whether a row is one of the `pairs`."""
     rows = rows.withColumn("pair", pair_hash(one_way))
     found = pairs.select(pair_hash(one_way)).join(rows, "pair", "semi").distinct().withColumn(name, F.lit(True))
     return rows.join(found, "pair", "left").fillna(False, name).drop("pair")
+
+
+class LabelledExamples(NamedTuple):
+    rows: DataFrame  # as `Examples` has them, with `part` and `draw`
+    given: int  # of the rows, that are the user's and were not sampled
+    columns: Columns
+    types: list[str | None]  # of each end
+    leaks: Leaks
+
+
+def labelled_examples(
+    run: RunVectors,
+    inputs: Sequence[str],
+    settings: FitSettings,
+    until: ExitStack,
+    edges: Sequence[str] = (),
+    tuning: bool = False,
+) -> LabelledExamples:
+    """What `fit` and `tune` learn from. A log gets negatives, of which none is a pair of the log or a known edge."""
+    tables = open_examples(run.spark, inputs, settings.source())
+    columns = choose_columns(run.spark, tables, settings, tuning)
+    log.info(columns.describe())
+    examples = until.enter_context(read_examples(run.spark, tables, columns, settings.source()))
+    types = node_types(run, examples.rows, columns, settings)
+    leaks = Leaks(run, settings, until, edges)
+    examples = leaks.screen(examples, types)
+    rows = examples.rows
+    split = split_columns(rows, len(types), settings.holdout, settings.seed)
+    if columns.label is None:
+        known = None if leaks.edges is None else leaks.edges.select(pair_hash())
+        late = split["part"] == Part.HELD_OUT.value if "time" in rows.columns else F.lit(True)
+        rows = with_negatives(rows, types, known, late, settings.negatives, settings.seed)
+    return LabelledExamples(rows.withColumns(split), examples.count, columns, types, leaks)
 
 
 def fit_and_save(
@@ -176,48 +203,28 @@ def fit_and_save(
         if isinstance(place, DiskLocation):
             DiskLocation(place.path.parent).make_folder()
     with ExitStack() as stack:
-        train: Callable[[TrainingData], Weights] = learner.fit
-        if learner.uses_tier:  # the servers start while the examples are read
-            train = partial(_on_tier, stack.enter_context(open_context(spark, settings.job())), settings, learner)
-        tables = open_examples(spark, inputs, settings.source())
-        columns = choose_columns(spark, tables, settings)
-        log.info(columns.describe())
-        examples = stack.enter_context(read_examples(spark, tables, columns, settings.source()))
-        types = node_types(vectors, examples.rows, columns, settings)
-        leaks = Leaks(vectors, settings, stack)
-        examples = leaks.screen(examples, types)
-        split = split_columns(examples.rows, len(types), settings.holdout, settings.seed)
-        rows = examples.rows
-        size = examples.count
-        if columns.label is None:
-            rows = label_log(examples, types, leaks.edges, split["part"], settings)
-            size *= 1 + settings.negatives
-        rows = shuffled(with_vectors(rows.withColumns(split), vectors, types), size).persist()
+        # The servers start while the examples are read.
+        context = stack.enter_context(open_context(spark, settings.job())) if learner.uses_tier else None
+        rows, given, columns, types, leaks = labelled_examples(vectors, inputs, settings, stack)
+        size = given if columns.label else given * (1 + settings.negatives)
+        rows = shuffled(with_vectors(rows, vectors, types), size).persist()
         stack.callback(rows.unpersist)
         counts = ExampleCounts.of(rows, columns)
-        sampled = None if columns.label else report_sampled(counts.total - examples.count, examples.count, columns)
+        sampled = None if columns.label else report_sampled(counts.total - given, given, columns)
         scored = settings.holdout and (all(counts.labels(Part.HELD_OUT)) or not leaks.excuse_scores())
         _check(counts, columns, vectors, settings.holdout if scored else 0)
         full, plain = _features(rows, columns, counts, vectors, settings, learner)
-        data = TrainingData(
-            rows=rows,
-            features=full,
-            labels=counts.labels(Part.TRAINING),
-            regularisation=settings.regularisation,
-            epochs=settings.epochs,
-            workers=min(settings.workers or slots(spark), slots(spark)),
-            seed=settings.seed,
-        )
+        data = TrainingData(rows, full, counts.labels(Part.TRAINING), settings, context)
         without = replace(data, features=plain)
         if learner.tries_without_vectors and plain.names() and not _vectors_help(data, without, learner):
             log.warning("the model does without the vectors, which made it no better on the validation rows")
             data = without
         log.info("fitting %s on %s features", settings.model, f"{len(data.features.names()):,}")
-        weights = train(data)
+        weights = learner.fit(data)
         scores = {}
         if scored:
             own = scores["with_vectors"] = _score(data, learner, weights)
-            scores["without_vectors"] = own if data is without else _baseline(without, learner, train, counts)
+            scores["without_vectors"] = own if data is without else _baseline(without, learner, counts)
     model = SavedModel(
         psembed=release(),
         created=timestamp(time.time()),
@@ -234,7 +241,7 @@ def fit_and_save(
             negatives_per_positive=sampled,
         ),
         features=data.features,
-        weights={name: StoredArray.of(array) for name, array in weights.items()},
+        weights=weights,
     )
     if place:
         require(not place.exists(), f"another process has made {place} meanwhile")
@@ -246,7 +253,8 @@ def fit_and_save(
 def _check(counts: ExampleCounts, columns: Columns, vectors: RunVectors, holdout: float) -> None:
     """Refuse examples that nothing can be learnt from, and say what may mislead."""
     report_unknown(columns.ends, counts.unknown, counts.total, vectors.name, UNKNOWN_ADVICE)
-    training, held = counts.labels(Part.TRAINING), counts.labels(Part.HELD_OUT)
+    training = counts.labels(Part.TRAINING)
+    held = counts.labels(Part.HELD_OUT)
     require(
         all(training),
         f"the examples to train on have {training.positive:,} positive and {training.negative:,} negative labels; "
@@ -294,16 +302,6 @@ def _features(
     return full, plain
 
 
-def _on_tier(context: Context, settings: FitSettings, learner: Learner, data: TrainingData) -> Weights:
-    staleness = None if settings.staleness == "unbounded" else settings.staleness
-    context.capacity()  # waits for the servers
-    for attempt in context.attempts("fit"):
-        with attempt as job:
-            tier = TierAccess(context.link, job, settings.replicas, staleness)
-            weights = learner.fit(replace(data, tier=tier, workers=context.workers()))
-    return weights
-
-
 def _vectors_help(data: TrainingData, without: TrainingData, learner: Learner) -> bool:
     def loss(own: TrainingData) -> float:
         weights = learner.fit(replace(own, rows=own.rows.where(f"part = {Part.TRAINING.value}")))
@@ -313,31 +311,20 @@ def _vectors_help(data: TrainingData, without: TrainingData, learner: Learner) -
 
 
 def _score(data: TrainingData, learner: Learner, weights: Weights, part: Part = Part.HELD_OUT) -> Score:
-    quality = evaluate(data.part(part), data.features, partial(learner.scorer, data.features, weights))
+    quality = learner.quality(data, weights, part)
     if not math.isfinite(quality.log_loss):
         raise DivergedError("the model's predictions are not finite; raise --regularisation")
     return Score(auc=quality.auc, log_loss=quality.log_loss)
 
 
-def _baseline(
-    data: TrainingData, learner: Learner, train: Callable[[TrainingData], Weights], counts: ExampleCounts
-) -> Score:
+def _baseline(data: TrainingData, learner: Learner, counts: ExampleCounts) -> Score:
     """The same model on the user's columns alone. With none, every example gets the base rate."""
     if data.features.names():
         log.info("fitting again without the vectors")
-        return _score(data, learner, train(data))
+        return _score(data, learner, learner.fit(data))
     held = counts.labels(Part.HELD_OUT).rate
     rate = data.labels.rate
     return Score(auc=0.5, log_loss=-held * math.log(rate) - (1 - held) * math.log(1 - rate))
-
-
-def label_log(
-    examples: Examples, types: list[str | None], edges: DataFrame | None, part: Column, settings: FitSettings
-) -> DataFrame:
-    """Add negatives, of which none is a pair of the log, or one of the `edges`."""
-    known = None if edges is None else edges.select(pair_hash())
-    late = part == Part.HELD_OUT.value if "time" in examples.rows.columns else F.lit(True)
-    return with_negatives(examples.rows, types, known, late, settings.negatives, settings.seed)
 
 
 def report_sampled(sampled: int, rows: int, columns: Columns) -> float:
@@ -367,7 +354,7 @@ def predict_rows(
     _require_related(model, vectors)
     if rate := model.report.negatives_per_positive:
         log.info("the model's probabilities are relative to the %.3g negatives that were sampled for each pair", rate)
-    load = partial(learner_for(model.model, fitting=False).scorer, model.features, model.arrays())
+    load = partial(learner_for(model.model, fitting=False).scorer, model.features, model.weights)
     tables = open_examples(vectors.spark, inputs, settings.source())
     raw = model.features.raw
     columns = Columns(

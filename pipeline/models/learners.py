@@ -5,7 +5,6 @@ MLlib's keep a row for each dense input (`input`) and each category's value (`ro
 
 import logging
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,11 +17,13 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import FloatType, StructType
 
 from psembed.errors import DivergedError, require, require_extra
+from psembed.pipeline.job import Context
 from psembed.pipeline.models import LR_PENALTY, networks
 from psembed.pipeline.models.networks import BATCH, FNN, HNN, Features, Inputs, Network, WideDeep, descend, first_rows
-from psembed.pipeline.models.spark import Learner, Part, Scorer, TrainingData, evaluate
+from psembed.pipeline.models.spark import Learner, Part, Scorer, TrainingData
+from psembed.psserver.client import Job
 from psembed.psserver.client.tables import Table
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, partition_number, run_on_partitions
+from psembed.spark_jobs.engine.tasks import Batches, partition_number, run_on_partitions, slots
 from psembed.spark_jobs.training.weights import EXTRA, FACTORS, WeightRows, Weights, lane_worker, weights_spec
 from psembed.spark_jobs.vectors import vector_column
 
@@ -66,7 +67,7 @@ class Logistic(_Machine):
     penalty = LR_PENALTY
 
     def fit(self, data: TrainingData) -> Weights:
-        penalty = self.penalty * data.regularisation / data.count
+        penalty = self.penalty * data.settings.regularisation / data.count
         learner = LogisticRegression(regParam=penalty, standardization=False, maxIter=LR_STEPS, tol=1e-5)
         model = learner.fit(_sparse_rows(data.part(Part.TRAINING, Part.VALIDATION), data.features))
         return _weights(data.features, model.intercept, model.coefficients.toArray()[:, None])
@@ -89,20 +90,18 @@ class FactorisationMachine(_Machine):
             maxIter=FM_STEPS,
             miniBatchFraction=min(1.0, max(FM_BATCH / sum(kept), FM_PASSES / FM_STEPS)),
             stepSize=FM_RATE,
-            regParam=FM_DECAY * data.regularisation,
-            seed=data.seed,
+            regParam=FM_DECAY * data.settings.regularisation,
+            seed=data.settings.seed,
         )
         model = learner.fit(_sparse_rows(thinned, data.features))
         linear = model.linear.toArray()
         factors = model.factors.toArray()
-        features = data.features
 
         def weights(scale: float, shift: float) -> Weights:
             bias = scale * model.intercept + shift + math.log(negatives / positives)
-            return _weights(features, bias, np.column_stack([scale * linear, math.sqrt(scale) * factors]))
+            return _weights(data.features, bias, np.column_stack([scale * linear, math.sqrt(scale) * factors]))
 
-        quality = evaluate(data.part(Part.VALIDATION), features, partial(self.scorer, features, weights(1, 0)))
-        scale, shift = quality.calibration()
+        scale, shift = self.quality(data, weights(1, 0), Part.VALIDATION).calibration()
         return weights(scale, shift + (scale - 1) * math.log(negatives / positives))
 
 
@@ -139,28 +138,6 @@ def _sparse_rows(rows: DataFrame, features: Features) -> DataFrame:
     return rows.mapInArrow(encode, StructType().add("label", FloatType()).add("features", VectorUDT()))
 
 
-@dataclass(frozen=True)
-class Round:
-    """A task's pass over its examples. Run again, it pushes in the same clocks, and the table skips what it has."""
-
-    link: TierLink
-    store: str
-    network: Network
-    layout: WeightRows
-    features: Features
-    passes: int
-    decay: float
-    seed: int
-
-    def __call__(self, number: int, batches: Batches) -> None:
-        lane = partition_number()
-        examples = ((self.features.encode(batch), batch["label"].to_numpy()) for batch in batches)
-        rng = np.random.default_rng([self.seed, number, lane])
-        with self.link.connect() as tier, lane_worker(Table(tier, self.store), lane, number) as worker:
-            chunks = examples if self.passes == 1 else list(examples) * self.passes
-            descend(worker, self.network, self.layout, chunks, self.decay, rng)
-
-
 class Deep(Learner):
     to_fit = EXTRA
     uses_tier = True
@@ -175,38 +152,51 @@ class Deep(Learner):
         )
 
     def fit(self, data: TrainingData) -> Weights:
-        assert data.tier
+        assert data.context
         network = self._kind.of(data.features)
-        job = data.tier.job
-        weights = network.start(np.random.default_rng(data.seed), data.labels.logit)
+        weights = network.start(np.random.default_rng(data.settings.seed), data.labels.logit)
         if self._kind is FNN:
             machine = FactorisationMachine().fit(data)
             weights |= {name: machine[name] for name in ("input", "rows")}
-        partitions = data.rows.select(F.spark_partition_id()).distinct().count()
-        most = min(data.workers, partitions, data.count // (BATCHES_A_WORKER * BATCH))
-        layout = WeightRows(weights)
-        lanes = max(1, most)
-        servers = len(job.tier.status().map.servers)
-        spec = weights_spec(len(layout.keys), lanes, servers, data.tier.replicas, data.tier.staleness)
-        store = job.create_store("weights", spec)
-        table = Table(job.tier, store)
-        layout.write(table, weights)
-        passes = math.ceil(MIN_STEPS / math.ceil(data.count / BATCH))
-        decay = networks.PENALTY * data.regularisation / data.count
-        work = Round(data.tier.link, store, network, layout, data.features, passes, decay, data.seed)
-        return self._train(data, work, table, lanes)
+        data.context.capacity()  # waits for the servers
+        for attempt in data.context.attempts("fit"):
+            with attempt as job:
+                best = self._train(data, data.context, job, weights)
+        return best
 
-    def _train(self, data: TrainingData, work: Round, table: Table, lanes: int) -> Weights:
+    def _train(self, data: TrainingData, context: Context, job: Job, start: Weights) -> Weights:
         """The weights after the round with the lowest loss on the validation part."""
+        link = context.link
+        settings = data.settings
+        features = data.features
+        network = self._kind.of(features)
+        layout = WeightRows(start)
+        partitions = data.rows.select(F.spark_partition_id()).distinct().count()
+        lanes = max(1, min(context.workers(), partitions, data.count // (BATCHES_A_WORKER * BATCH)))
+        servers = len(job.tier.status().map.servers)
+        staleness = None if settings.staleness == "unbounded" else settings.staleness
+        spec = weights_spec(len(layout.keys), lanes, servers, settings.replicas, staleness)
+        store = job.create_store("weights", spec)
+        layout.write(table := Table(job.tier, store), start)
+        passes = math.ceil(MIN_STEPS / math.ceil(data.count / BATCH))
+        decay = networks.PENALTY * settings.regularisation / data.count
+
+        def train_lane(number: int, batches: Batches) -> None:
+            """Run again, it pushes in the same clocks, and the table skips what it has."""
+            lane = partition_number()
+            examples = ((features.encode(batch), batch["label"].to_numpy()) for batch in batches)
+            rng = np.random.default_rng([settings.seed, number, lane])
+            with link.connect() as tier, lane_worker(Table(tier, store), lane, number) as worker:
+                descend(worker, network, layout, examples if passes == 1 else list(examples) * passes, decay, rng)
+
         training = data.part(Part.TRAINING).coalesce(lanes)
         best = {}
         lowest = math.inf
         best_round = 0
-        for number in range(data.epochs):
-            run_on_partitions(training, partial(work, number))
-            weights = work.layout.read(table)
-            scorer = partial(self.scorer, data.features, weights)
-            loss = evaluate(data.part(Part.VALIDATION), data.features, scorer).log_loss
+        for number in range(settings.epochs):
+            run_on_partitions(training, partial(train_lane, number))
+            weights = layout.read(table)
+            loss = self.quality(data, weights, Part.VALIDATION).log_loss
             if not math.isfinite(loss):
                 raise DivergedError("the network's loss is not finite; lower --staleness, or raise --regularisation")
             log.info("epoch %d: validation log loss %.4f (workers: %d)", number + 1, loss, lanes)
@@ -234,8 +224,9 @@ class Trees(Learner):
                 columns = [batch["label"], validation, vector_column(_matrix(features.encode(batch)))]
                 yield pa.RecordBatch.from_arrays(columns, ["label", "validation", "features"])
 
+        free = slots(data.rows.sparkSession)
         learner = SparkXGBClassifier(
-            num_workers=max(1, min(data.workers, data.count // ROWS_A_WORKER)),
+            num_workers=max(1, min(data.settings.workers or free, free, data.count // ROWS_A_WORKER)),
             force_repartition=True,
             validation_indicator_col="validation",
             feature_types=_types(features),
@@ -244,9 +235,9 @@ class Trees(Learner):
             learning_rate=0.1,
             max_depth=5,
             max_bin=64,
-            reg_lambda=PENALTY * data.regularisation,
+            reg_lambda=PENALTY * data.settings.regularisation,
             base_score=data.labels.rate,
-            random_state=data.seed % 2**31,
+            random_state=data.settings.seed % 2**31,
             verbose=False,
         )
         rows = data.part(Part.TRAINING, Part.VALIDATION)

@@ -20,7 +20,7 @@ import scipy
 from pydantic import BaseModel, Field
 
 from psembed.errors import InputError, require
-from psembed.pipeline.features.model import StoredArray
+from psembed.pipeline.features import StoredArray
 from psembed.pipeline.models import Cross
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.tables import Worker
@@ -31,7 +31,8 @@ VECTOR_VARIANCE = 4.0
 FAINT_SHARE = 0.01  # of its block's mean variance, above which a column is never faint
 
 HIDDEN = 64, 32
-CROSSED_PAIRS, CROSS_ROWS = 28, 4093  # the most pairs of categories, and the most rows for one pair
+CROSSED_PAIRS = 28  # of categories, at most
+CROSS_ROWS = 4093  # for one pair, at most
 
 BATCH = 256
 PENALTY = 20.0  # L2 on the summed loss, so that it matters less as the examples grow
@@ -418,9 +419,6 @@ class SavedModel(BaseModel):
     features: Features
     weights: dict[str, StoredArray]
 
-    def arrays(self) -> Weights:
-        return {name: array.values() for name, array in self.weights.items()}
-
     def to_json(self) -> str:
         return self.model_dump_json(indent=1, by_alias=True) + "\n"
 
@@ -432,8 +430,6 @@ class SavedModel(BaseModel):
                 stored["format"] == FORMAT or "weights" not in stored,
                 f"{file} has format {stored['format']}, and this psembed reads {FORMAT}; upgrade psembed",
             )
-            model = cls.model_validate(stored)
-            model.arrays()
+            return cls.model_validate(stored)
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} is damaged, or is not a model that `psembed fit` saved") from None
-        return model

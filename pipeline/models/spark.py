@@ -20,10 +20,11 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from psembed.errors import require
+from psembed.pipeline.job import Context
 from psembed.pipeline.models.examples import Columns
 from psembed.pipeline.models.networks import Category, Features, Inputs, Moments, Number, RawFeatures
-from psembed.psserver.client import Job
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, measure, run_on_partitions, slots
+from psembed.pipeline.models.options import FitSettings
+from psembed.spark_jobs.engine.tasks import Batches, measure, run_on_partitions, slots
 from psembed.spark_jobs.training.weights import Weights
 from psembed.spark_jobs.vectors import vector_column
 from psembed.spark_jobs.vectors.published import RunVectors, node_hash
@@ -33,7 +34,8 @@ log = logging.getLogger(__name__)
 UNKNOWN_ADVICE = "check how they are spelt, or name the nodes' columns with --node, or with --src and --dst"
 VALIDATION_SHARE = 0.1
 FEWEST_ROWS, MOST_ROWS = 1000, 200_000  # of a partition
-MAX_VALUES, MIN_COUNT = 10_000, 5  # of one category; rarer values share a code
+MAX_VALUES = 10_000  # of one category
+MIN_COUNT = 5  # rarer values share a code
 
 ENDS = "src", "dst", "src_type", "dst_type"
 BUCKET_ROWS = 10_000  # the destinations are numbered within buckets of this size, so no task sorts them all
@@ -236,15 +238,6 @@ def with_negatives(
     return both.drop("late")
 
 
-class TierAccess(NamedTuple):
-    """Where a network keeps its weights while it trains, and how."""
-
-    link: TierLink
-    job: Job
-    replicas: int
-    staleness: int | None
-
-
 @dataclass(frozen=True)
 class TrainingData:
     """`rows` is cached in random order, with what `features` encodes, `label`, `part` and a random `draw`."""
@@ -252,11 +245,8 @@ class TrainingData:
     rows: DataFrame
     features: Features
     labels: LabelCounts  # of the training part
-    regularisation: float
-    epochs: int
-    workers: int
-    seed: int
-    tier: TierAccess | None = None
+    settings: FitSettings
+    context: Context | None  # for a learner that uses the tier
 
     @property
     def count(self) -> int:
@@ -265,22 +255,6 @@ class TrainingData:
     def part(self, *parts: Part) -> DataFrame:
         rows = self.rows.where(F.col("part").isin([part.value for part in parts]))
         return rows.select("label", "part", "draw", *self.features.raw.columns)
-
-
-class Learner(ABC):
-    # The module that is needed, and the extra of psembed that installs it.
-    to_fit: tuple[str, str] | None = None
-    to_predict: tuple[str, str] | None = None
-    uses_tier = False
-    tries_without_vectors = False  # and keeps them only if they help on the validation part
-    penalty = 0.0  # L2 on the summed loss, if its solver cannot bear columns that are faint beside that
-
-    @abstractmethod
-    def fit(self, data: TrainingData) -> Weights: ...
-
-    @abstractmethod
-    def scorer(self, features: Features, weights: Weights) -> Scorer:
-        """Called in each task."""
 
 
 @dataclass
@@ -323,14 +297,30 @@ class Quality:
         return float(scale), float(shift)
 
 
-def evaluate(rows: DataFrame, features: Features, load: Callable[[], Scorer]) -> Quality:
-    nothing = Quality.of(np.empty(0), np.empty(0))
+class Learner(ABC):
+    # The module that is needed, and the extra of psembed that installs it.
+    to_fit: tuple[str, str] | None = None
+    to_predict: tuple[str, str] | None = None
+    uses_tier = False
+    tries_without_vectors = False  # and keeps them only if they help on the validation part
+    penalty = 0.0  # L2 on the summed loss, if its solver cannot bear columns that are faint beside that
 
-    def task(batches: Batches) -> Quality:
-        logits = load()
-        return sum((Quality.of(logits(features.encode(part)), part["label"].to_numpy()) for part in batches), nothing)
+    @abstractmethod
+    def fit(self, data: TrainingData) -> Weights: ...
 
-    return sum(run_on_partitions(rows.coalesce(slots(rows.sparkSession)), task), nothing)
+    @abstractmethod
+    def scorer(self, features: Features, weights: Weights) -> Scorer:
+        """Called in each task."""
+
+    def quality(self, data: TrainingData, weights: Weights, part: Part) -> Quality:
+        features = data.features
+        nothing = Quality.of(np.empty(0), np.empty(0))
+
+        def task(batches: Batches) -> Quality:
+            logits = self.scorer(features, weights)
+            return sum((Quality.of(logits(features.encode(one)), one["label"].to_numpy()) for one in batches), nothing)
+
+        return sum(run_on_partitions(data.part(part).coalesce(slots(data.rows.sparkSession)), task), nothing)
 
 
 def probabilities(rows: DataFrame, features: Features, load: Callable[[], Scorer], carried: list[str]) -> DataFrame:

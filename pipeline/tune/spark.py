@@ -18,15 +18,15 @@ from psembed.pipeline.algorithms.registry import all_settings
 from psembed.pipeline.evaluate import scores
 from psembed.pipeline.evaluate.samples import MAX_LABELS, sample_size, spelt_alike
 from psembed.pipeline.job import Requirements
-from psembed.pipeline.models.command import Leaks, label_log, report_sampled
-from psembed.pipeline.models.examples import choose_columns, node_types, open_examples, read_examples
+from psembed.pipeline.models.command import labelled_examples, report_sampled
 from psembed.pipeline.models.options import TuneSettings
-from psembed.pipeline.models.spark import ENDS, UNKNOWN_ADVICE, Part, as_pairs, report_unknown, split_columns, with_node
+from psembed.pipeline.models.spark import ENDS, UNKNOWN_ADVICE, Part, as_pairs, report_unknown, with_node
 from psembed.pipeline.published import RunGraph
 from psembed.pipeline.settings import JobSettings, Settings
 from psembed.pipeline.tune import TuningRecipe
 from psembed.pipeline.tune.tuner import ClassTask, NodeExamples, PairTask, Stores, Tuner, class_rows, store_widths
 from psembed.psserver.arrays import unit_rows
+from psembed.psserver.client import Tier
 from psembed.psserver.client.graph import GraphClient
 from psembed.psserver.client.slices import SlicesClient, U
 from psembed.psserver.specs import slices_spec
@@ -41,16 +41,8 @@ from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed
-from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
-from psembed.spark_jobs.engine.tasks import (
-    AnyTable,
-    Batches,
-    TaskTable,
-    TierLink,
-    as_task_table,
-    run_on_partitions,
-    union_of,
-)
+from psembed.spark_jobs.engine.parquet import write_parquet
+from psembed.spark_jobs.engine.tasks import AnyTable, Batches, TaskTable, TierLink, as_task_table, sum_on_tier, union_of
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.stored import append_nodes, named_rows
 from psembed.spark_jobs.training.rounds import TaskSweep
@@ -59,8 +51,8 @@ from psembed.spark_jobs.vectors.published import RunVectors, with_key, with_side
 
 log = logging.getLogger(__name__)
 
+RECIPE = TuningRecipe()
 MOST_EXAMPLES = 2000  # of one node. So many pin its mean down.
-
 FEWEST_NODES = 10  # with a label to train on
 Vectors = Callable[[np.ndarray], np.ndarray]  # by index
 
@@ -80,16 +72,8 @@ def node_examples(column: pa.Array) -> NodeExamples:
     return NodeExamples(counts, *(entries.field(name).to_numpy() for name in ("other", "label")))
 
 
-def load_targets(tuner: Tuner, link: TierLink, nodes: DataFrame, examples: DataFrame) -> None:
-    """`nodes` has every node's `index` and `degree`, and `examples` is `by_node`."""
-
-    def load(batches: Batches) -> None:
-        with link.connect() as tier:
-            for batch in batches:
-                indexes, degrees = (np.asarray(batch[name]) for name in ("index", "degree"))
-                tuner.load(tier, indexes, degrees, node_examples(batch["examples"]))
-
-    run_on_partitions(nodes.select("index", "degree").join(examples, "index", "left"), load)
+def load_targets(tuner: Tuner, tier: Tier, nodes: pa.RecordBatch) -> None:
+    tuner.load(tier, nodes["index"].to_numpy(), np.asarray(nodes["degree"]), node_examples(nodes["examples"]))
 
 
 class ClassExamples:
@@ -97,7 +81,7 @@ class ClassExamples:
 
     metric = "micro_f1"
 
-    def __init__(self, rows: DataFrame, graph: RunGraph, label: str, recipe: TuningRecipe, until: ExitStack) -> None:
+    def __init__(self, rows: DataFrame, graph: RunGraph, label: str, until: ExitStack) -> None:
         rows = rows.select(F.col("index0").alias("index"), F.explode("classes").alias("name"), "held", "draw")
         names = sorted(row[0] for row in rows.where("not held").select("name").distinct().take(MAX_LABELS + 1))
         require(len(names) <= MAX_LABELS, f"column {label!r} has more than {MAX_LABELS} classes; keep the commonest")
@@ -109,15 +93,13 @@ class ClassExamples:
         rows = rows.fillna(len(names), "other").withColumn("label", F.lit(1))  # one more for all that are only held out
         self.training = cache_frame(by_node(rows.where("not held")), until)
         self.columns = len(names)
-        self._recipe = recipe
-        self._fitted, self._asked = (
-            self._sample(part, sample_size(graph.run)) for part in (self.training, by_node(rows.where("held")))
-        )
-        self.sample = self._fitted[0][: recipe.sample]
+        self._fitted = self._sample(self.training, sample_size(graph.run))
+        self._asked = self._sample(by_node(rows.where("held")), sample_size(graph.run))
+        self.sample = self._fitted[0][: RECIPE.sample]
         self.scored = len(self._asked[0])
 
     def task(self, vectors: Vectors) -> ClassTask:
-        return ClassTask.of(vectors(self.sample), self._fitted[1][: len(self.sample), :-1], self._recipe)
+        return ClassTask.of(vectors(self.sample), self._fitted[1][: len(self.sample), :-1], RECIPE)
 
     def score(self, vectors: Vectors | None) -> float:
         """With no vectors, that of the most common classes."""
@@ -136,9 +118,8 @@ class PairExamples:
 
     metric = "auc"
 
-    def __init__(self, rows: DataFrame, graph: RunGraph, recipe: TuningRecipe, until: ExitStack) -> None:
+    def __init__(self, rows: DataFrame, graph: RunGraph, until: ExitStack) -> None:
         training = rows.where("not held")
-        self._recipe = recipe
         self._rate = training.agg(F.avg("label")).collect()[0][0] or 0
         shown = "index0", "index1", "label", (F.col("degree0") * F.col("degree1")).alias("popularity")
         self._fitted, self._asked = (
@@ -149,13 +130,13 @@ class PairExamples:
         require(_has_both(self._fitted), f"the pairs to train on need both positive and negative labels; {advice}")
         ends = (training.selectExpr(f"index{k} as index", f"index{1 - k} as other", "label", "draw") for k in (0, 1))
         self.training = cache_frame(by_node(next(ends).union(next(ends))), until)
-        chosen = self.training.select("index").orderBy(F.xxhash64("index")).limit(recipe.sample)
+        chosen = self.training.select("index").orderBy(F.xxhash64("index")).limit(RECIPE.sample)
         self.sample = collected(chosen)["index"].to_numpy()
-        self.columns = min(graph.run.dim, 1 + recipe.partner_columns)
+        self.columns = min(graph.run.dim, 1 + RECIPE.partner_columns)
         self.scored = len(self._asked) if _has_both(self._asked) else 0
 
     def task(self, vectors: Vectors) -> PairTask:
-        return PairTask.of(vectors(self.sample), self._rate, self._recipe)
+        return PairTask.of(vectors(self.sample), self._rate, RECIPE)
 
     def score(self, vectors: Vectors | None) -> float:
         """With no vectors, that of the product of the two degrees."""
@@ -167,26 +148,13 @@ class PairExamples:
 
 
 def read_task(
-    graph: RunGraph,
-    inputs: Sequence[str],
-    edges: Sequence[str],
-    settings: TuneSettings,
-    recipe: TuningRecipe,
-    until: ExitStack,
+    graph: RunGraph, inputs: Sequence[str], edges: Sequence[str], settings: TuneSettings, until: ExitStack
 ) -> tuple[ClassExamples | PairExamples, DataFrame]:
     """With the `ENDS` of the examples to train on. The split is `fit`'s, given the same --holdout and --seed."""
     run = graph.run
     reading = settings.fitting()
-    tables = open_examples(run.spark, inputs, reading.source())
-    columns = choose_columns(run.spark, tables, reading, tuning=True)
-    log.info(columns.describe())
-    examples = until.enter_context(read_examples(run.spark, tables, columns, reading.source()))
-    types = node_types(run, examples.rows, columns, reading)
-    leaks = Leaks(run, reading, until, edges)
-    examples = leaks.screen(examples, types)
-    split = split_columns(examples.rows, len(types), reading.holdout, reading.seed)
-    rows = examples.rows if columns.label else label_log(examples, types, leaks.edges, split["part"], reading)
-    rows = rows.withColumns({"held": split["part"] == Part.HELD_OUT.value, "draw": split["draw"]})
+    rows, given, columns, types, leaks = labelled_examples(run, inputs, reading, until, edges, tuning=True)
+    rows = rows.withColumn("held", F.col("part") == Part.HELD_OUT.value)
     for end, node_type in enumerate(types):
         run.count(node_type)  # refuses a type that the run lacks
         nodes = graph.nodes if node_type is None else graph.nodes.where(F.col("type") == node_type)
@@ -194,13 +162,11 @@ def read_task(
     rows = cache_frame(rows, until)
     total, *found = rows.agg(F.count("*"), *(F.count(f"index{end}") for end in range(len(types)))).collect()[0]
     if not columns.label:
-        report_sampled(total - examples.count, examples.count, columns)
+        report_sampled(total - given, given, columns)
     report_unknown(columns.ends, [total - n for n in found], total, f"the graph of {run.name}", UNKNOWN_ADVICE)
     rows = rows.dropna(subset=[f"index{end}" for end in range(len(types))])
     task = (
-        ClassExamples(rows, graph, str(columns.label), recipe, until)
-        if columns.classes
-        else PairExamples(rows, graph, recipe, until)
+        ClassExamples(rows, graph, str(columns.label), until) if columns.classes else PairExamples(rows, graph, until)
     )
     count = len(task.sample)
     require(count >= FEWEST_NODES, f"{count} nodes have an example to train on, and tuning needs {FEWEST_NODES}")
@@ -265,15 +231,14 @@ class TuneRequest(NamedTuple):
 class Tuning(Algorithm):
     """Its input stays cached `until` that stack closes."""
 
-    recipe = TuningRecipe()
+    recipe = RECIPE
 
     def __init__(self, request: TuneRequest, until: ExitStack) -> None:
         self._run = request.run
         self._replicas = request.settings.replicas
         self._graph = graph = RunGraph(request.run, request.edges, {}, until)
         super().__init__(graph.graph)
-        read = read_task(graph, request.examples, request.edges, request.settings, self.recipe, until)
-        self._examples, self._taught = read
+        self._examples, self._taught = read_task(graph, request.examples, request.edges, request.settings, until)
         by_type = {kind: count for kind, count in self._run.counts.items() if kind is not None}
         whole = {"nodes": self._run.count(None), "node_types": by_type, "nodes_left_out": 0}
         whole["directed"] = bool(self._run.manifest.config.get("directed"))
@@ -288,7 +253,7 @@ class Tuning(Algorithm):
         if not run.manifest.holds(NAMES):
             return None
         kind = F.col("type") if run.typed else F.lit(None).cast("string").alias("type")
-        return read_parquet(run.spark, run.table_folder(NAMES)).select(F.col("id").cast("string"), kind, "name")
+        return run.stored(NAMES).select(F.col("id").cast("string"), kind, "name")
 
     def requirements(self, servers: int, workers: int) -> Requirements:
         nodes = self.nodes.count
@@ -312,7 +277,8 @@ class Tuning(Algorithm):
             tuner = Tuner(stores, task, np.cumsum(self.nodes.type_sizes), self.recipe)
             # An index with no edge lists itself on the tier.
             indexes = context.spark.range(self.nodes.count).select(F.col("id").cast("int").alias("index"))
-            load_targets(tuner, link, indexes.join(graph.nodes, "index", "left").fillna(1, "degree"), examples.training)
+            degrees = indexes.join(graph.nodes, "index", "left").fillna(1, "degree").select("index", "degree")
+            sum_on_tier(degrees.join(examples.training, "index", "left"), link, partial(load_targets, tuner))
             widest = max(store_widths(run.dim, examples.columns, self.recipe).values())
             sweep = TaskSweep(link, self.nodes.count, max(widest, self.recipe.landmarks // 8), context.workers)
             tuner = tuner.trained(context.tier, sweep, examples.sample)
@@ -355,17 +321,17 @@ class Tuning(Algorithm):
         run = self._run
         taught = self._taught
         if run.manifest.holds(EXAMPLES):
-            taught = taught.union(read_parquet(run.spark, run.table_folder(EXAMPLES)))
+            taught = taught.union(run.stored(EXAMPLES))
         write_parquet(taught.distinct(), folder / EXAMPLES, floats=False)
-        former = [read_parquet(run.spark, run.table_folder(FORMER))] if run.manifest.holds(FORMER) else []
+        former = [run.stored(FORMER)] if run.manifest.holds(FORMER) else []
         if run.manifest.holds(GRAPH) and not self._graph.stored:
-            former.append(named_rows(*(read_parquet(run.spark, run.table_folder(name)) for name in (NODES, GRAPH))))
+            former.append(named_rows(run.stored(NODES), run.stored(GRAPH)))
         if former:
             write_parquet(union_of(rows.select(*ENDS) for rows in former), folder / FORMER, floats=False)
 
     @property
     def _state(self) -> DataFrame:
-        state = read_parquet(self._run.spark, self._run.table_folder("state"))
+        state = self._run.stored("state")
         absent = F.col(ABSENT) if ABSENT in state.columns else F.lit(0).alias(ABSENT)
         return state.select(*(name for name in state.columns if name in ("id", "type", "fingerprint")), absent)
 

@@ -17,10 +17,9 @@ neighbour a row of weights, so a node's prediction is a product with its list.
 No sweep reads the rows that it writes, so a task may run twice.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import nnls
@@ -58,22 +57,6 @@ class NodeTargets(NamedTuple):
     values: np.ndarray
 
 
-class Task(Protocol):
-    @property
-    def blocks(self) -> list[slice]:
-        """The targets' columns, in groups that share a penalty and a weight."""
-
-    def targets(self, vectors: SlicesClient, examples: NodeExamples) -> NodeTargets: ...
-
-    def shift(self, predicted: np.ndarray) -> np.ndarray: ...
-
-
-def principal_directions(rows: np.ndarray) -> np.ndarray:
-    """One in each row, the strongest first."""
-    centred = (rows - rows.mean(axis=0)).astype(np.float64)
-    return np.linalg.eigh(centred.T @ centred)[1].T[::-1].astype(np.float32)
-
-
 def class_rows(examples: NodeExamples, classes: int) -> np.ndarray:
     """1 for each of a node's most frequent classes, and less for a rarer one."""
     rows = np.zeros((len(examples.counts), classes), np.float32)
@@ -99,6 +82,7 @@ class ClassTask:
 
     @property
     def blocks(self) -> list[slice]:
+        """The targets' columns, in groups that share a penalty and a weight."""
         return [slice(0, len(self.shares))]
 
     def targets(self, vectors: SlicesClient, examples: NodeExamples) -> NodeTargets:
@@ -125,7 +109,8 @@ class PairTask:
 
     @classmethod
     def of(cls, vectors: np.ndarray, rate: float, recipe: TuningRecipe) -> Self:
-        principal = principal_directions(vectors)
+        centred = (vectors - vectors.mean(axis=0)).astype(np.float64)
+        principal = np.linalg.eigh(centred.T @ centred)[1].T[::-1].astype(np.float32)  # a row each, the strongest first
         return cls(rate, np.roll(principal, 1, axis=0)[: 1 + recipe.partner_columns], recipe)
 
     @property
@@ -241,7 +226,8 @@ def _ridge(
     turned = features @ vectors
     moments = turned.T @ (trust * targets)
     squares = trust * np.square(turned)
-    weights, predicted = np.zeros_like(moments), np.zeros_like(targets)
+    weights = np.zeros_like(moments)
+    predicted = np.zeros_like(targets)
     for block in blocks:
         least = np.inf
         for penalty in penalties:
@@ -256,62 +242,12 @@ def _ridge(
     return vectors @ weights, predicted
 
 
-def neighbour_rows(degrees: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """What the tier holds of each node, for `predicted`."""
-    return np.c_[1 / degrees, weights / np.sqrt(degrees)[:, None]]
-
-
-def predicted(degrees: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """From the means of the nodes' `neighbour_rows`."""
-    return means[:, 1:] * np.sqrt(degrees[:, None] / means[:, :1])
-
-
-@dataclass(frozen=True)
-class NeighbourhoodFit:
-    neighbours: np.ndarray  # of the nodes that it was fitted on
-    degrees: np.ndarray  # of those neighbours
-    rows: csr_array  # [neighbour, node]
-    duals: np.ndarray
-    left_out: np.ndarray  # what it predicts for each node without that node's own targets
-
-    def weights(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some neighbours at a time, with their `neighbour_rows`."""
-        for block in blocks(len(self.neighbours), self.duals.shape[1]):
-            yield self.neighbours[block], neighbour_rows(self.degrees[block], self.rows[block] @ self.duals)
-
-
-def fit_neighbourhoods(
-    graph: GraphClient,
-    degrees_of: Callable[[np.ndarray], np.ndarray],
-    nodes: np.ndarray,
-    targets: np.ndarray,
-    trust: np.ndarray,
-    recipe: TuningRecipe,
-) -> NeighbourhoodFit:
-    """Of a long list it takes the end, which has the neighbours of the least degree."""
-    pieces = []
-    for lists in graph.lists(nodes):
-        kept = np.repeat(lists.counts.cumsum(), lists.counts) - np.arange(len(lists.shares)) <= recipe.most_neighbours
-        pieces.append((np.repeat(lists.positions, lists.counts)[kept], lists.neighbours[kept], lists.shares[kept]))
-    owners, entries, shares = map(np.concatenate, zip(*pieces, strict=True))
-    neighbours, places = np.unique(entries, return_inverse=True)
-    degrees = np.concatenate([degrees_of(neighbours[block]) for block in blocks(len(neighbours), targets.shape[1])])
-    squares = np.bincount(owners, shares / degrees[places], len(nodes)) / degrees_of(nodes)
-    values = shares / np.sqrt(degrees[places] * squares[owners]).clip(1e-30)
-    rows = csr_array((values.astype(np.float32), (places, owners)), (len(neighbours), len(nodes)))
-    system = (rows.T @ rows).toarray()
-    system[np.diag_indices(len(nodes))] += recipe.neighbourhood_penalty / trust
-    inverse = np.linalg.inv(system)
-    duals = inverse @ targets
-    return NeighbourhoodFit(neighbours, degrees, rows, duals, targets - duals / np.diag(inverse)[:, None])
-
-
 class Stores(NamedTuple):
     graph: str
     vectors: str  # U has the run's, with length 1
     smoothed: str  # U and V in turn
     targets: str  # U has the degree and the `Targets`; V has the regressions' prediction of their values
-    rows: str  # U has `neighbour_rows` at first; then U and V in turn have the free rows of each fold
+    rows: str  # U has the weights of neighbours at first; then U and V in turn have the free rows of each fold
 
 
 def store_widths(dim: int, columns: int, recipe: TuningRecipe) -> dict[str, int]:
@@ -330,7 +266,7 @@ class _Known(NamedTuple):
 @dataclass(frozen=True)
 class Tuner:
     stores: Stores
-    task: Task
+    task: ClassTask | PairTask
     type_ends: np.ndarray  # where each type's indexes end
     recipe: TuningRecipe
     # For each column, once it is trained: the weight of the free rows, and of each further example of the node's own.
@@ -342,7 +278,7 @@ class Tuner:
         """Every node is loaded, though it may have no example."""
         targets = self.task.targets(SlicesClient(tier, self.stores.vectors), examples)
         SlicesClient(tier, self.stores.targets).write_matrix(nodes, U, np.column_stack([degrees, *targets]))
-        self._write_neighbours(tier, nodes, neighbour_rows(degrees, 0 * targets.values))
+        self._write_neighbours(tier, nodes, degrees, 0 * targets.values)
 
     def trained(self, tier: Tier, sweep: IndexSweep, sample: np.ndarray) -> Self:
         """`sample` has labelled nodes in random order."""
@@ -396,22 +332,42 @@ class Tuner:
         return rows.sum(axis=0, dtype=np.float64)
 
     def _fit_neighbourhoods(self, tier: Tier, sample: np.ndarray, targets: np.ndarray, trust: np.ndarray) -> np.ndarray:
-        """Stores the weights, and returns what they predict for each node without its own targets."""
-        graph = GraphClient(tier, self.stores.graph)
-        some = slice(self.recipe.neighbourhoods)
-        given = sample[some], targets[some], trust[some]
-        fit = fit_neighbourhoods(graph, partial(self._degrees, tier), *given, self.recipe)
-        for nodes, rows in fit.weights():
-            self._write_neighbours(tier, nodes, rows)
-        return np.r_[fit.left_out, self._by_neighbours(tier, sample[some.stop :])]
+        """Stores the weights, and returns what they predict for each node without its own targets.
 
-    def _write_neighbours(self, tier: Tier, nodes: np.ndarray, rows: np.ndarray) -> None:
+        Of a long list it takes the end, which has the neighbours of the least degree.
+        """
+        nodes = sample[: self.recipe.neighbourhoods]
+        count = len(nodes)
+        pieces = []
+        for lists in GraphClient(tier, self.stores.graph).lists(nodes):
+            from_end = np.repeat(lists.counts.cumsum(), lists.counts) - np.arange(len(lists.shares))
+            kept = from_end <= self.recipe.most_neighbours
+            pieces.append((np.repeat(lists.positions, lists.counts)[kept], lists.neighbours[kept], lists.shares[kept]))
+        owners, entries, shares = map(np.concatenate, zip(*pieces, strict=True))
+        neighbours, places = np.unique(entries, return_inverse=True)
+        parts = list(blocks(len(neighbours), targets.shape[1]))
+        degrees = np.concatenate([self._degrees(tier, neighbours[part]) for part in parts])
+        squares = np.bincount(owners, shares / degrees[places], count) / self._degrees(tier, nodes)
+        values = shares / np.sqrt(degrees[places] * squares[owners]).clip(1e-30)
+        rows = csr_array((values.astype(np.float32), (places, owners)), (len(neighbours), count))
+        system = (rows.T @ rows).toarray()
+        system[np.diag_indices(count)] += self.recipe.neighbourhood_penalty / trust[:count]
+        inverse = np.linalg.inv(system)
+        duals = inverse @ targets[:count]
+        for part in parts:
+            self._write_neighbours(tier, neighbours[part], degrees[part], rows[part] @ duals)
+        left_out = targets[:count] - duals / np.diag(inverse)[:, None]
+        return np.r_[left_out, self._by_neighbours(tier, sample[count:])]
+
+    def _write_neighbours(self, tier: Tier, nodes: np.ndarray, degrees: np.ndarray, weights: np.ndarray) -> None:
+        """In the form whose mean over a node's list gives its prediction."""
+        rows = np.c_[1 / degrees, weights / np.sqrt(degrees)[:, None]]
         store = SlicesClient(tier, self.stores.rows)
         store.write_matrix(nodes, U, np.pad(rows, ((0, 0), (0, store.dim - rows.shape[1]))))
 
     def _by_neighbours(self, tier: Tier, nodes: np.ndarray) -> np.ndarray:
         means = self._means(tier, self.stores.rows, U, nodes)[:, : 1 + self.task.blocks[-1].stop]
-        return predicted(self._degrees(tier, nodes), means)
+        return means[:, 1:] * np.sqrt(self._degrees(tier, nodes)[:, None] / means[:, :1])
 
     def _predict(self, kernels: Kernels, tier: Tier, nodes: np.ndarray) -> int:
         predicted = kernels.predict(self._described(tier, nodes), self._by_neighbours(tier, nodes))

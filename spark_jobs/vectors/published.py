@@ -52,6 +52,9 @@ class RunVectors(RunReader):
             table = read_parquet(self.spark, folder)
         return table if self.typed else table.withColumn("type", F.lit(None).cast("string"))
 
+    def stored(self, name: str) -> DataFrame:
+        return read_parquet(self.spark, self.table_folder(name))
+
     @cached_property
     def counts(self) -> dict[str | None, int]:
         """The number of nodes of each type."""

@@ -27,7 +27,7 @@ from psembed.pipeline.models.learners import LEARNERS
 from psembed.pipeline.models.networks import SavedModel
 model = SavedModel.from_json(pathlib.Path(sys.argv[1]).read_bytes(), sys.argv[1])
 (batch,) = pyarrow.parquet.read_table(sys.argv[2]).to_batches()
-logits = LEARNERS[model.model].scorer(model.features, model.arrays())(model.features.encode(batch))
+logits = LEARNERS[model.model].scorer(model.features, model.weights)(model.features.encode(batch))
 print(json.dumps(scipy.special.expit(logits).tolist()))
 """
 
@@ -76,7 +76,7 @@ def test_each_saved_model_comes_near_the_true_chances(psembed, folder, fresh, na
     assert ("(workers: 2)" in result.stderr) == LEARNERS[name].uses_tier
     model = SavedModel.from_json(file.read_bytes(), str(file))
     inputs = model.features.encode(pa.RecordBatch.from_pandas(batch))
-    found = expit(LEARNERS[name].scorer(model.features, model.arrays())(inputs))
+    found = expit(LEARNERS[name].scorer(model.features, model.weights)(inputs))
     assert roc_auc_score(rows.clicked, found) > roc_auc_score(rows.clicked, chance) - 0.03
     assert log_loss(rows.clicked, found) < log_loss(rows.clicked, chance) + 0.04
 
