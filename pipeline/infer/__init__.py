@@ -6,12 +6,13 @@ A node's vectors are an array [column, dim], with the run's vector columns in th
 import logging
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
@@ -29,19 +30,16 @@ from psembed.runs.reader import RunReader
 log = logging.getLogger(__name__)
 
 MOST_EDGES = 1000  # of a node, that are used: its heaviest
-SAMPLED, MOST_SAMPLED = 2048, 16_384  # of the run's nodes: of each type, and of all together
+SAMPLED = 2048  # of the run's nodes of each type,
+MOST_SAMPLED = 16_384  # and of all together
 COMMON_SHARE = 0.5  # of the run's mean vector, that is taken from a mean of neighbours, in which it has built up
-STEPS, RATE = 10, 0.5  # of the softmax's gradient
+STEPS = 10  # along the softmax's gradient
+RATE = 0.5
 
 ROUNDS = 3  # of `infer`, each of which places the nodes that have an edge to one that the last round placed
 TIES_AT_ONCE = 20_000
 _NEED = Need((NODES, EMBEDDINGS))
 _Sample = dict[str | None, list[tuple[int, str, bytes]]]  # by type: the checksum of an id, the id and its vector
-
-
-def sample_size(types: int) -> int:
-    """A type's sample is its nodes with the lowest CRC-32 of their ids, so that every caller draws the same."""
-    return min(SAMPLED, MOST_SAMPLED // types)
 
 
 class Ties(NamedTuple):
@@ -75,6 +73,10 @@ class Placer:
     popularity: float = 0  # a ranking run's setting
     noise: float = 1  # the error of a predicted rating
 
+    @property
+    def dim(self) -> int:
+        return next(iter(self.samples.values())).shape[1]
+
     def from_features(self, node_type: str | None, codes: np.ndarray) -> np.ndarray:
         return self.predictors[node_type](codes).reshape(len(codes), len(self.columns), -1).astype(np.float32)
 
@@ -83,16 +85,15 @@ class Placer:
         sample = self.samples[node_type]
         count = len(ties.inward)
         codes = np.zeros((count, WIDTH), np.float32) if codes is None else codes
-        shift = np.zeros((count, sample.shape[1]), np.float32)  # of what the features predict, from the usual
+        shift = np.zeros((count, self.dim), np.float32)  # of what the features predict, from the usual
         if (coded := codes.any(axis=1)).any():
-            shift[coded] = self.predictors[node_type].expected(codes[coded])[:, : sample.shape[1]] - sample.mean(axis=0)
+            shift[coded] = self.predictors[node_type].expected(codes[coded])[:, : self.dim] - sample.mean(axis=0)
         match self.method:
             case "neighbours":
                 return self._by_likeness(ties, shift, float(np.median(np.linalg.norm(sample, axis=1))))[:, None]
             case "mean":
-                return ties.mean(ties.neighbours.reshape(len(ties.neighbours), -1)).reshape(
-                    count, len(self.columns), -1
-                )
+                side_by_side = ties.neighbours.reshape(len(ties.neighbours), -1)
+                return ties.mean(side_by_side).reshape(count, len(self.columns), -1)
             case "softmax":
                 return self._by_softmax(ties, shift)
             case "ratings":
@@ -176,13 +177,9 @@ def feature_model(run: RunReader) -> FeatureModel:
     return from_json(file.read(), str(file))
 
 
-def merge_of(run: RunReader) -> str:
-    """How the weights of a repeated edge merge."""
-    return "mean" if run.manifest.infers_by == "ratings" else str(run.manifest.config.get("repeats", "sum"))
-
-
 def placer_for(workers: Workers, run: RunReader, census: Census) -> Placer:
-    size = sample_size(len(census.nodes))
+    """A type's sample is its nodes with the lowest CRC-32 of their ids, so that every caller draws the same."""
+    size = min(SAMPLED, MOST_SAMPLED // len(census.nodes))
     manifest = run.manifest
     report = run.report
 
@@ -213,32 +210,33 @@ def placer_for(workers: Workers, run: RunReader, census: Census) -> Placer:
     )
 
 
-def shared_vectors(workers: Workers, run: RunReader, census: Census) -> Callable[[Scope], list[Lookup]]:
-    """A table for each of the run's vector columns."""
-    columns = list(run.manifest.vectors)
-    sizes = LookupSizes(RowFormat(np.float32, run.dim), [size.nodes for size in census.sizes])
-    shared = workers.share(
-        lambda part: [Rows.single(part.indexes, part.vectors(column)) for column in columns],
-        [sizes] * len(columns),
-        _NEED,
-    )
-    return lambda scope: scope.open(shared)
-
-
 @dataclass(frozen=True)
 class NewNodes:
     placer: Placer
     types: list[str | None]
     source: int  # the place of the sources' column among the vectors
-    repeats: str
+    repeats: str  # how the weights of a repeated edge merge
     directed: bool
-    vectors: Sequence[Lookup]
+    vectors: Sequence[Lookup] = ()  # a table for each of the run's vector columns
 
     @classmethod
-    def shared(cls, workers: Workers, run: RunReader, census: Census) -> Callable[[Scope], "NewNodes"]:
-        placer, vectors = placer_for(workers, run, census), shared_vectors(workers, run, census)
-        facts = placer, census.types, placer.columns.index(run.pair[0]), merge_of(run), bool(run.report.directed)
-        return lambda scope: cls(*facts, vectors(scope))
+    def of(cls, workers: Workers, run: RunReader, census: Census) -> Self:
+        """Without the run's vectors."""
+        placer = placer_for(workers, run, census)
+        repeats = "mean" if placer.method == "ratings" else str(run.manifest.config.get("repeats", "sum"))
+        return cls(placer, census.types, placer.columns.index(run.pair[0]), repeats, bool(run.report.directed))
+
+    @classmethod
+    def shared(cls, workers: Workers, run: RunReader, census: Census) -> Callable[[Scope], Self]:
+        new_nodes = cls.of(workers, run, census)
+        columns = new_nodes.placer.columns
+        sizes = [LookupSizes(RowFormat(np.float32, run.dim), [size.nodes for size in census.sizes])] * len(columns)
+        shared = workers.share(lambda part: [Rows.single(part.indexes, part.vectors(c)) for c in columns], sizes, _NEED)
+        return lambda scope: replace(new_nodes, vectors=scope.open(shared))
+
+    def type_numbers(self, types: pa.Array) -> np.ndarray:
+        """-1 for one that the run lacks."""
+        return pc.index_in(types, pa.array(self.types, pa.string())).fill_null(-1).to_numpy()
 
     def place(
         self,
@@ -262,8 +260,7 @@ class NewNodes:
         ties = Lists.grouped(pairs >> 32, np.arange(len(pairs)), len(types))
         ties = ties.holding(np.lexsort((-merged, ties.owners))).where(ties.positions < MOST_EDGES)
         arriving = np.bincount(ties.owners, leading_in[ties.values] | (not self.directed), len(types))
-        dim = next(iter(self.placer.samples.values())).shape[1]
-        result = np.zeros((len(types), len(self.placer.columns), dim), np.float32)
+        result = np.zeros((len(types), len(self.placer.columns), self.placer.dim), np.float32)
         coded = np.zeros(len(types), bool) if codes is None else codes.any(axis=1)
         for number in np.unique(types):
             kind = self.types[number]

@@ -76,15 +76,14 @@ def _not_negative(weighting: Weighting, rows: pa.Table) -> np.ndarray:
 
 
 def _decayed(rows: Table, weighting: Weighting) -> Table:
-    local = isinstance(rows, pa.Table)
-    if "time" not in (rows.column_names if local else rows.columns):
+    if "time" not in rows.schema.names:
         return rows
 
     def decayed(table: pa.Table) -> pa.Table:
         others = [name for name in table.column_names if name != "weight"]
         return table.select(others).append_column("weight", pa.array(training_weights(table, weighting)))
 
-    if local:
+    if isinstance(rows, pa.Table):
         return decayed(rows)
     schema = rows.drop("weight").selectExpr("*", "double(null) as weight").schema
     return rows.mapInArrow(lambda batches: (b for one in batches for b in decayed(pa.table(one)).to_batches()), schema)
@@ -101,17 +100,11 @@ def _codes(
 ) -> list[tuple[pa.Table, np.ndarray]]:
     """For each type in each table of features: its nodes, and their codes."""
     known = pa.concat_tables([workers.named(), *named]).group_by(_KEYS).aggregate([]) if paths else None
+    usable = [kind for kind in model if kind is not None]
     found = []
     tables = dict[str | None, str]()
     for path in paths:
-        table = load_feature_table(
-            session.start,
-            path,
-            settings,
-            known,
-            [kind for kind in model if kind is not None] or None,
-            erased=run.erased,
-        )
+        table = load_feature_table(session.start, path, settings, known, usable, erased=run.erased)
         for kind in table.types:
             require(kind in model, f"{table.name} has features of {kind} nodes, and the run was made with none")
             require(
@@ -148,7 +141,7 @@ def _place(
     Once edges have placed all that they can, a node with a new neighbour is placed again, by all of its neighbours.
     Features alone place only what is left, and the nodes that they place may then place others.
     """
-    types = pc.index_in(nodes["type"], pa.array(new_nodes.types, pa.string())).fill_null(-1).to_numpy()
+    types = new_nodes.type_numbers(nodes["type"])
     owners = others = np.zeros(0, np.int64)
     weights = np.zeros(0)
     inward = np.zeros(0, bool)
@@ -157,7 +150,7 @@ def _place(
         others = np.roll(np.where(owners < 0, rows["index"].fill_null(0).to_numpy(), size + owners), len(rows) // 2)
         weights = rows["weight"].to_numpy() if "weight" in rows.column_names else np.ones(len(rows))
         inward = rows["mirror"].to_numpy()
-    vectors = np.zeros((len(nodes) + 1, *new_nodes.fetch(np.zeros(1, np.int32)).shape[1:]), np.float32)
+    vectors = np.zeros((len(nodes) + 1, len(new_nodes.placer.columns), new_nodes.placer.dim), np.float32)
     placed = np.zeros(len(nodes), bool)
 
     def fetch(indexes: np.ndarray) -> np.ndarray:

@@ -94,6 +94,16 @@ def test_edges_among_new_nodes_count_and_features_can_start_a_chain(shop):
     assert np.abs(found["item", 9000] - alone).max() > 0.05
 
 
+def test_tasks_place_nodes_by_edges_and_features_as_one_process_does(shop, monkeypatch):
+    edges = pd.DataFrame({"user": [9000, 9000, 9000, 9001], "item": [3, 3, 9000, 9001], "time": 1_700_000_000})
+    items = pd.DataFrame({"item": [9000, 9001, 9002], "title": "New", "shelf": "s4"})
+    here = api.infer(shop, edges, {"item": items}).sort_values(["type", "id"])
+    monkeypatch.setattr("psembed.pipeline.ranges.spark.is_elsewhere", lambda _: True)
+    in_tasks = api.infer(shop, edges, {"item": items}).sort_values(["type", "id"])
+    assert in_tasks.id.tolist() == here.id.tolist() == [9000, 9001, 9002, 9000, 9001]
+    np.testing.assert_allclose(np.stack(in_tasks.vector), np.stack(here.vector), atol=1e-4)
+
+
 def test_names_are_shown_as_text_and_erase_covers_them_and_the_features(shop, offline, tmp_path):
     out = shutil.copytree(shop, tmp_path / "out")
     item, _, _, name = offline("similar", out, 0, "--type", "item").stdout.splitlines()[0].split("\t")
