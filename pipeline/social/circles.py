@@ -151,7 +151,8 @@ class CircleFinder:
         for ego, (divided, others), pair, found in zip(egos, lists, pairs, exist, strict=False):
             ties = np.zeros((len(divided), len(divided)), np.float32)
             ties[pair] = ties[pair[::-1]] = found
-            own, vectors = rows[np.searchsorted(distinct, ego)], rows[np.searchsorted(distinct, divided)]
+            own = rows[np.searchsorted(distinct, ego)]
+            vectors = rows[np.searchsorted(distinct, divided)]
             groups = divide(ties, unit_rows(vectors - vectors.mean(axis=0)))
             groups = np.where(np.bincount(groups)[groups] >= self.least, groups, NO_CIRCLE)
             strengths = _strength(ties.sum(axis=1) / max(1, len(divided) - 1), vectors @ own)

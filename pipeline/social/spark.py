@@ -182,46 +182,42 @@ def circles(context: Context, run: RunVectors, options: CircleOptions, to: Sink)
 
 
 def key_nodes(context: Context, run: RunVectors, options: KeyNodeOptions, to: Sink) -> None:
-    find = _reach if options.by == "reach" else _bridges
-    find(context, run, options, to)
-
-
-def _bridges(context: Context, run: RunVectors, options: KeyNodeOptions, to: Sink) -> None:
-    require(
-        ALGORITHMS[run.manifest.algorithm].predicts_edges,
-        f"{run.name} was made by {run.manifest.algorithm}, whose vectors show no communities; use a run of node2vec",
-    )
+    by_reach = options.by == "reach"
+    if by_reach:
+        require(options.top <= MAX_SEEDS, f"--top is {options.top:,}, and --by reach chooses up to {MAX_SEEDS:,} nodes")
+    else:
+        made = f"{run.name} was made by {run.manifest.algorithm}, whose vectors show no communities"
+        require(ALGORITHMS[run.manifest.algorithm].predicts_edges, f"{made}; use a run of node2vec")
     with ExitStack() as cached:
         with context.stage("ingest"):
-            graph = RunGraph(run, options.edges, options.reading, cached)
-        to.expect(top := min(options.top, graph.count))
-        needs = _fitting(context, graph)
-        for attempt in context.attempts("bridges"):
-            with attempt as lease:
-                loaded = graph.load(context, lease, needs)
-                with context.stage("score"):
-                    scores = bridge_scores(loaded, graph.nodes).join(graph.nodes, "index")
-                    to.take(scores.orderBy(F.desc("score"), *run.keys).limit(top).select(*run.keys, "score"))
+            graph = RunGraph(run, options.edges, options.reading, cached, backwards=by_reach)
+        (_reach if by_reach else _bridges)(context, graph, options.top, to)
 
 
-def _reach(context: Context, run: RunVectors, options: KeyNodeOptions, to: Sink) -> None:
-    require(options.top <= MAX_SEEDS, f"--top is {options.top:,}, and --by reach chooses up to {MAX_SEEDS:,} nodes")
-    with ExitStack() as cached:
-        with context.stage("ingest"):
-            graph = RunGraph(run, options.edges, options.reading, cached, backwards=True)
-        needs = _fitting(context, graph, vectors=False)
-        for attempt in context.attempts("reach"):
-            with attempt as lease:
-                store = graph.push(context, lease, needs)
-                tasks = context.workers()
-                seed = context.settings.seed
-                with context.stage("sample"):
-                    search = ReachSearch(
-                        context.link, store, graph.graph.nodes.count, graph.graph.directed, tasks, seed
-                    )
-                    found = search.choose(options.top, graph.nodes)
-        rows = pa.table({"index": found.seeds, "score": found.gains, "rank": range(len(found.seeds))})
-        to.take(distributed(run.spark, rows).join(graph.nodes, "index").orderBy("rank").select(*run.keys, "score"))
+def _bridges(context: Context, graph: RunGraph, top: int, to: Sink) -> None:
+    to.expect(top := min(top, graph.count))
+    needs = _fitting(context, graph)
+    for attempt in context.attempts("bridges"):
+        with attempt as lease:
+            loaded = graph.load(context, lease, needs)
+            with context.stage("score"):
+                scores = bridge_scores(loaded, graph.nodes).join(graph.nodes, "index")
+                to.take(scores.orderBy(F.desc("score"), *graph.run.keys).limit(top).select(*graph.run.keys, "score"))
+
+
+def _reach(context: Context, graph: RunGraph, top: int, to: Sink) -> None:
+    size = graph.graph.nodes.count
+    seed = context.settings.seed
+    needs = _fitting(context, graph, vectors=False)
+    for attempt in context.attempts("reach"):
+        with attempt as lease:
+            store = graph.push(context, lease, needs)
+            search = ReachSearch(context.link, store, size, graph.graph.directed, context.workers(), seed)
+            with context.stage("sample"):
+                found = search.choose(top, graph.nodes)
+    rows = pa.table({"index": found.seeds, "score": found.gains, "rank": range(len(found.seeds))})
+    ranked = distributed(context.spark, rows).join(graph.nodes, "index").orderBy("rank")
+    to.take(ranked.select(*graph.run.keys, "score"))
     log.info(
         f"expected reach of the {len(found.seeds):,} nodes: {found.gains.sum():,.1f} of {graph.count:,} nodes, "
         f"within {MOST_HOPS} hops, with a standard error of {found.error:,.1f}"

@@ -10,7 +10,6 @@ import psembed as api
 from tests.outputs import write_edges
 from tests.stored_runs import store_run
 
-pytestmark = pytest.mark.slow
 FAMILY, WORK = ["f1", "f2", "f3"], ["w1", "w2", "w3", "=w4"]
 IDS = ["me", *FAMILY, *WORK, "pen pal"]
 
@@ -26,6 +25,7 @@ def out(tmp_path):
     return store_run(tmp_path / "out", columns, inputs=[str(write_edges(tmp_path / "edges.csv", edges))])
 
 
+@pytest.mark.slow
 def test_circles_of_all_nodes_and_of_listed_ones(psembed, standing, out, tmp_path):
     table = api.circles(out, ps=standing.address)
     assert (list(table), len(table)) == (["ego", "circle", "node", "strength"], 2 * (8 + 3 + 6))
@@ -39,6 +39,7 @@ def test_circles_of_all_nodes_and_of_listed_ones(psembed, standing, out, tmp_pat
     assert "1 ids, such as 'erased'" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_bridge_is_the_node_whose_neighbours_are_unlike(spark, standing, out):
     table = api.key_nodes(out, "bridge", top=100, edges=pd.read_csv(out.parent / "edges.csv"), ps=standing.address)
     scores = table.set_index("id").score
@@ -48,6 +49,14 @@ def test_a_bridge_is_the_node_whose_neighbours_are_unlike(spark, standing, out):
     )
 
 
+@pytest.mark.parametrize("algorithm", ["mf", "struc2vec"])
+def test_bridges_are_refused_where_the_vectors_show_no_communities(psembed, tmp_path, algorithm):
+    store_run(tmp_path, {"id": IDS, "vector": np.eye(len(IDS))}, config={"algorithm": algorithm})
+    said = psembed("key-nodes", tmp_path, "--by", "bridge", code=2).output
+    assert f"made by {algorithm}, whose vectors show no communities; use a run of node2vec" in said
+
+
+@pytest.mark.slow
 def test_reach_follows_direction_and_counts_no_node_twice(psembed, tmp_path):
     """User 0 reaches 30 items surely, and through user 1, who alone would reach 21. User 2 reaches 10 others."""
     arcs = [(1, item, "item") for item in range(20)] + [(0, item, "item") for item in range(20, 30)] + [(0, 1, "user")]
