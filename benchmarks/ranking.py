@@ -27,7 +27,7 @@ from psembed.pipeline.recommend import Recipe
 from psembed.pipeline.recommend.fitting import Cases, picks_by_paths
 from psembed.pipeline.recommend.histories import Events, Histories
 from psembed.pipeline.recommend.recommender import following
-from psembed.pipeline.serving.snapshot import Query
+from psembed.pipeline.serving.queries import Query
 
 TOP = 20
 SAMPLED = 5000  # sources on which the baselines are scored beside the ranker

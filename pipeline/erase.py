@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from psembed.errors import StorageError, require
 from psembed.pipeline.features import SAMPLE_NODES
@@ -23,7 +22,7 @@ from psembed.pipeline.report import rewrite_report
 from psembed.pipeline.upkeep import EraseOptions
 from psembed.runs import catalogue, locks
 from psembed.runs.catalogue import Entry
-from psembed.runs.erased import NOTICE_SECONDS, Cleaner, Erased, Erasure, find, names_any, recounted
+from psembed.runs.erased import NO_INDEXES, NOTICE_SECONDS, Erased, Erasure, find, names_any, recounted
 from psembed.runs.graph import GRAPH, NODES, files_by_range
 from psembed.runs.layout import ERASED, FEATURE_MODEL, TABLES, Run, damage, replace_files
 from psembed.runs.report import Report
@@ -37,16 +36,9 @@ from psembed.spark_jobs.sources.nodes import load_id_list, read_id_list
 
 log = logging.getLogger(__name__)
 
-# By table: for one that holds indexes inside its cells. The rows whose `id` or `index` is erased are gone already.
-CLEANERS: dict[str, Cleaner] = {TARGETS: without_nodes}
-
-
-class IdList(NamedTuple):
-    """The user's file."""
-
-    path: str
-    encoding: str
-    node_type: str | None
+# By table: for one that holds indexes inside its cells. It takes the erased indexes and a file's rows, of which those
+# whose `id` or `index` is erased are gone already, and gives the rows to keep.
+CLEANERS: dict[str, Callable[[np.ndarray, pa.Table], pa.Table]] = {TARGETS: without_nodes}
 
 
 class _Plan(NamedTuple):
@@ -59,16 +51,17 @@ class _Plan(NamedTuple):
 
 def erase_or_lift(session: Session, out: str, options: EraseOptions) -> dict[str, int]:
     """How many nodes go from each run."""
-    listed = None if options.ids is None else IdList(options.ids, options.encoding, options.type)
-    if options.lift and listed:
-        lift(session, session.locate(out), listed, options.dry_run)
+    if options.lift:
+        lift(session, session.locate(out), options)
         return {}
-    return erase(session, session.locate(out), listed, options.dry_run)
+    return erase(session, session.locate(out), options)
 
 
-def erase(session: Session, out: Location, listed: IdList | None, dry_run: bool) -> dict[str, int]:
+def erase(session: Session, out: Location, options: EraseOptions) -> dict[str, int]:
     """Add to the folder's erased nodes, clean every whole run of them all, and fail if `out` may still hold any."""
     catalogue.require_output(out)
+    dry_run = options.dry_run
+    listed = options.ids is not None
     with locks.publishing_lease(out) as turn, ExitStack() as held:
         begun = [Run(out, name) for name in (out / "checkpoints").names() if locks.is_unfinished(Run(out, name))]
         for run in begun:  # one in progress has read the nodes already, and would publish them again
@@ -79,7 +72,7 @@ def erase(session: Session, out: Location, listed: IdList | None, dry_run: bool)
         require(whole, f"{out} holds no whole run to erase from; `psembed verify` says what is wrong")
         earlier = Erased.of(out)
         require(listed or earlier.revision, f"{out} has no erasure to finish; name the nodes to erase with --ids")
-        ids = _read_ids(session, out, listed, whole) if listed else None
+        ids = _with_type(_load_ids(session, options, whole), options.type, whole, out) if listed else None
         erased = earlier if ids is None else earlier.plus(ids)
         plans = [_plan(session, one, erased) for one in whole]
         if ids is not None:
@@ -110,36 +103,33 @@ def erase(session: Session, out: Location, listed: IdList | None, dry_run: bool)
     return {one.run.id: len(plan.nodes) for one, plan in zip(whole, plans, strict=True)}
 
 
-def lift(session: Session, out: Location, listed: IdList, dry_run: bool) -> None:
+def lift(session: Session, out: Location, options: EraseOptions) -> None:
     """Take nodes off the folder's list, so that later runs may have them."""
     catalogue.require_output(out)
+    dry_run = options.dry_run
     with locks.publishing_lease(out) as turn:
         erased = Erased.of(out)
         entries = catalogue.survey(out).entries
         for one in entries:  # a run that is half clean of a node must be finished
             erased.require_finished(one.run, one.manifest)
-        ids = _with_type(_load_ids(session, listed, []), listed, entries, out)
+        ids = _with_type(_load_ids(session, options, []), options.type, entries, out)
         left = erased.minus(ids)
         for node in ids.filter(left.among(ids))[:1].to_pylist():
             require(False, f"{node['id'][:80]!r} was erased in every type; lift it without a type")
-        require(len(left) < len(erased), f"none of the ids in {listed.path} was erased from {out}")
+        require(len(left) < len(erased), f"none of the ids in {options.ids} was erased from {out}")
         if not dry_run:
             turn.confirm()
             left.save(out)
     log.info(f"{len(erased) - len(left):,} ids {'would be' if dry_run else 'are'} let in again; {len(left):,} stay out")
 
 
-def _read_ids(session: Session, out: Location, listed: IdList, runs: list[Entry]) -> pa.Table:
-    return _with_type(_load_ids(session, listed, runs), listed, runs, out)
-
-
-def _load_ids(session: Session, listed: IdList, runs: list[Entry]) -> pa.Table:
+def _load_ids(session: Session, options: EraseOptions, runs: list[Entry]) -> pa.Table:
     """A line that is an id of one of these runs is taken as it is written."""
     tables = [one.run.folder / "embeddings" for one in runs]
     if isinstance(session, ClusterSession):
         spark = session.start()
         frames = [read_parquet(spark, table).selectExpr("string(id) as id") for table in tables]
-        ids = read_id_list(spark, listed.path, listed.encoding, union_of(frames) if frames else None, strict=True)
+        ids = read_id_list(spark, str(options.ids), options.encoding, union_of(frames) if frames else None, strict=True)
         try:
             return collected(ids)
         finally:
@@ -147,18 +137,17 @@ def _load_ids(session: Session, listed: IdList, runs: list[Entry]) -> pa.Table:
     known = pa.array([], pa.string())
     for table in tables:
         known = pa.chunked_array([known, *map(_ids_in, table.parquet_files())]).unique()
-    return load_id_list(session.start, listed.path, listed.encoding, known, strict=True)
+    return load_id_list(session.start, str(options.ids), options.encoding, known, strict=True)
 
 
 def _ids_in(file: Location) -> pa.Array:
-    with file.reading() as source:
-        return pq.ParquetFile(source).read(["id"])["id"].cast(pa.string()).combine_chunks()
+    with file.reading_parquet() as parquet:
+        return parquet.read(["id"])["id"].cast(pa.string()).combine_chunks()
 
 
-def _with_type(ids: pa.Table, listed: IdList, runs: list[Entry], out: Location) -> pa.Table:
+def _with_type(ids: pa.Table, node_type: str | None, runs: list[Entry], out: Location) -> pa.Table:
     """As `Erased.plus` takes them."""
     typed = any(one.manifest.typed for one in runs)
-    node_type = listed.node_type
     own = set(ids["type"].unique().drop_null().to_pylist())
     require(typed or node_type is None, f"the nodes in {out} have no types; leave out --type")
     require(typed or not own, f"the nodes in {out} have no types, and the list has a column of them; remove it")
@@ -173,13 +162,13 @@ def _with_type(ids: pa.Table, listed: IdList, runs: list[Entry], out: Location) 
 
 def _plan(session: Session, found: Entry, erased: Erased) -> _Plan:
     def search(table: str) -> tuple[int, pa.Table]:
-        folder = _for_tasks(found.run.folder) / table
+        folder = found.run.folder.absolute() / table
         sizes, nodes = zip(*_for_files(session, folder, lambda name: find(erased, folder / name)).values(), strict=True)
         return sum(sizes), pa.concat_tables(nodes, promote_options="permissive")
 
     size, nodes = search("embeddings")
     require(len(nodes) < size, f"these are all the nodes of run {found.run.id}; delete that run instead")
-    indexes = np.sort(search(NODES)[1]["index"].to_numpy()) if found.manifest.graph else None
+    indexes = np.sort(search(NODES)[1]["index"].to_numpy()) if found.manifest.graph else NO_INDEXES
     return _Plan(Erasure(erased, indexes), nodes, size - len(nodes))
 
 
@@ -232,25 +221,25 @@ def _erase_from(session: Session, found: Entry, plan: _Plan) -> None:
         drafts.make_folder()
         if names := _clean_table(session, found, table, plan.erasure, drafts):
             replace_files(run, manifest, drafts, {name: f"{table}/{name}" for name in names})
-            if any(_naming(session, _for_tasks(run.folder) / table, erased).values()):
+            if _names_any(session, run.folder.absolute() / table, erased):
                 raise StorageError(f"{run.folder / table} still holds erased nodes after it was rewritten; try again")
     manifest.erased = erased.revision
     replace_files(run, manifest, drafts, {})
     locks.unmark(run)
 
 
-def _naming(session: Session, table: Location, erased: Erased) -> dict[str, bool]:
-    return _for_files(session, table, lambda name: names_any(erased, table / name))
+def _names_any(session: Session, table: Location, erased: Erased) -> bool:
+    return any(_for_files(session, table, lambda name: names_any(erased, table / name)).values())
 
 
 def _feature_model_without(run: Run, nodes: pa.Table) -> str:
     """The run does not tell which features a node had. An erasure that is repeated counts twice, which is safe."""
     file = run.folder / FEATURE_MODEL
     model = from_json(file.read(), str(file))
-    places = node_keys(nodes) / 2**64 + 0.5  # among the nodes in the order of their keys, from 0 to 1
+    positions = node_keys(nodes) / 2**64 + 0.5  # among the nodes in the order of their keys, from 0 to 1
     types = np.array(nodes["type"].to_pylist() if "type" in nodes.column_names else [None] * len(nodes))
     for figures in run.report().features:
-        sampled = places * figures.nodes < 1.1 * SAMPLE_NODES  # 14 standard deviations past the sample's end
+        sampled = positions * figures.nodes < 1.1 * SAMPLE_NODES  # 14 standard deviations past the sample's end
         if figures.type in model and (gone := int((sampled & (types == figures.type)).sum())):
             encoder = model[figures.type].encoder.without(gone, min(figures.nodes, SAMPLE_NODES))
             model[figures.type] = replace(model[figures.type], encoder=encoder)
@@ -259,28 +248,20 @@ def _feature_model_without(run: Run, nodes: pa.Table) -> str:
 
 def _clean_table(session: Session, found: Entry, table: str, erasure: Erasure, drafts: Location) -> list[str]:
     """Write the files that change below `drafts`, and return their names."""
-    folder = _for_tasks(found.run.folder)
-    drafts = _for_tasks(drafts)
-    indexes = np.zeros(0, np.int32) if erasure.indexes is None else erasure.indexes
-    cleaner = CLEANERS.get(table)
-    ranges = {
-        path: number for number, paths in files_by_range(found.manifest.files or (), NODES).items() for path in paths
-    }
-    rows = files_by_range(found.manifest.files or (), GRAPH)
-
-    interrupted = any(file.replaces for file in (found.manifest.files or {}).values())
+    folder = found.run.folder.absolute()
+    drafts = drafts.absolute()
+    files = found.manifest.files or {}
+    ranges = {path: number for number, paths in files_by_range(files, NODES).items() for path in paths}
+    rows = files_by_range(files, GRAPH)
+    interrupted = any(file.replaces for file in files.values())
 
     def clean(name: str) -> bool:
-        further = partial(cleaner, indexes) if cleaner else None
-        if table == NODES and (len(indexes) or interrupted):
+        further = partial(CLEANERS[table], erasure.indexes) if table in CLEANERS else None
+        if table == NODES and (len(erasure.indexes) or interrupted):
             further = partial(recounted, [folder / path for path in rows.get(ranges[f"{NODES}/{name}"], [])])
         return erasure.clean(folder / table / name, drafts / name, further)
 
     return [name for name, changed in _for_files(session, folder / table, clean).items() if changed]
-
-
-def _for_tasks(location: Location) -> Location:
-    return location.absolute() if isinstance(location, DirectLocation) else location
 
 
 def _for_files(session: Session, table: Location, work: Callable[[str], Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from psembed.pipeline.algorithms.mf.spark import DEFAULT_TYPES
 from psembed.pipeline.algorithms.registry import ALGORITHMS
 from psembed.pipeline.algorithms.sampled import graph_requirements
 from psembed.pipeline.job import Context, Requirements
-from psembed.pipeline.ranges.session import input_settings, own_input
+from psembed.pipeline.ranges.session import input_settings, training_edges
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client import Job
 from psembed.psserver.client.slices import U
@@ -38,18 +39,8 @@ log = logging.getLogger(__name__)
 
 
 def read_training_edges(run: RunVectors, paths: Sequence[str], settings: SourceSettings, advice: str) -> EdgeTable:
-    """The edges that `paths` or `settings` name, or else the run's own input. `advice` says how to name them."""
-    if paths or settings.table or settings.sql:
-        return read_edges(run.spark, paths, settings, ends_differ=True)  # the run has settled whether they do
-    own = own_input(run, settings, advice)
-    try:
-        return read_edges(run.spark, *own, ends_differ=True)
-    except InputError as error:
-        raise InputError(f"the edges of {run.name} cannot be read again ({error}); {advice}") from None
-
-
-def reads_ratings(run: RunVectors) -> bool:
-    return ALGORITHMS[run.manifest.algorithm].reads_ratings
+    """The run has settled whether their ends differ."""
+    return training_edges(partial(read_edges, run.spark, ends_differ=True), run, paths, settings, advice)
 
 
 def with_node_types(run: RunVectors, edges: EdgeTable) -> DataFrame:
@@ -57,29 +48,10 @@ def with_node_types(run: RunVectors, edges: EdgeTable) -> DataFrame:
     if run.typed and edges.typed:
         return edges.rows
     advice = "pass --src-type and --dst-type, or --nodes"
-    require(not run.typed or reads_ratings(run), f"{run.name} has node types, and {edges.name} has none; {advice}")
+    ratings = ALGORITHMS[run.manifest.algorithm].reads_ratings
+    require(not run.typed or ratings, f"{run.name} has node types, and {edges.name} has none; {advice}")
     types = DEFAULT_TYPES if run.typed else dict.fromkeys(DEFAULT_TYPES)
     return edges.rows.withColumns({f"{end}_type": F.lit(kind).cast("string") for end, kind in types.items()})
-
-
-def matching_rows(run: RunVectors, edges: EdgeTable) -> DataFrame:
-    """Those of `with_node_types` whose two ends are both nodes of the run."""
-    rows = with_node_types(run, edges)
-    known = run.table.select(node_hash().alias("node"))
-    for end in ("src", "dst"):
-        rows = rows.join(known, node_hash(end, f"{end}_type") == F.col("node"), "left_semi")
-    return rows
-
-
-def count_matches(run: RunVectors, edges: EdgeTable) -> int:
-    """Refuses a table that has none."""
-    if not (count := matching_rows(run, edges).count()):
-        src, dst = (str(node)[:60] for node in edges.rows.select("src", "dst").take(1)[0])
-        raise InputError(
-            f"none of the {edges.rows_kept:,} rows of {edges.name} joins two nodes of {run.name} (one has {src!r} and "
-            f"{dst!r}); check its columns and types, and that its ids are spelt as in the run"
-        )
-    return count
 
 
 class GraphOnTier(NamedTuple):
@@ -119,8 +91,8 @@ class RunGraph:
             self.vectors = indexed_vectors(run.spark, run)
         else:
             self.graph = _built(run, paths, given, directed, until)
-            places = self.graph.nodes.table.select("key", "index", "route")
-            self.vectors = self.graph.nodes.in_ranges(run.table.withColumn("key", node_hash()).join(places, "key"))
+            indexes = self.graph.nodes.table.select("key", "index", "route")
+            self.vectors = self.graph.nodes.in_ranges(run.table.withColumn("key", node_hash()).join(indexes, "key"))
         kind = F.col("type") if run.typed else F.lit(None).cast("string").alias("type")
         self.nodes = cache_frame(
             self.graph.nodes.table.where("degree > 0").select("id", kind, "index", "degree"), until
@@ -167,14 +139,23 @@ def _built(run: RunVectors, paths: Sequence[str], given: dict[str, Any], directe
     settings = input_settings(run, given)
     table = read_training_edges(run, paths, settings, "name its edges with --edges")
     try:
-        count = count_matches(run, table)
+        rows = with_node_types(run, table)
+        nodes = run.table.select(node_hash().alias("node"))
+        for end in ("src", "dst"):
+            rows = rows.join(nodes, node_hash(end, f"{end}_type") == F.col("node"), "left_semi")
+        if not (count := rows.count()):
+            src, dst = (str(node)[:60] for node in table.rows.select("src", "dst").take(1)[0])
+            raise InputError(
+                f"none of the {table.rows_kept:,} rows of {table.name} joins two nodes of {run.name} (one has {src!r} "
+                f"and {dst!r}); check its columns and types, and that its ids are spelt as in the run"
+            )
         if unknown := table.rows_kept - count:
             log.info("%s: %s rows have a node that %s lacks, and are left out", table.name, f"{unknown:,}", run.name)
         ends = ("dst", "src") if directed else ("src", "dst")
         id_type = run.table.schema["id"].dataType
         columns = {own: F.col(end).cast(id_type) for own, end in zip(("src", "dst"), ends, strict=True)}
         columns |= {f"{own}_type": F.col(f"{end}_type") for own, end in zip(("src", "dst"), ends, strict=True)}
-        rows = matching_rows(run, table).withColumns(columns).drop(*([] if run.typed else ["src_type", "dst_type"]))
+        rows = rows.withColumns(columns).drop(*([] if run.typed else ["src_type", "dst_type"]))
         dropped = table.dropped | {"unknown_node": unknown}
         known = replace(table, rows=rows, typed=run.typed, rows_kept=count, dropped=dropped)
         return build_graph(

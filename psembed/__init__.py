@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         walk,
     )
     from psembed.pipeline.serving.loaded import LoadedRun, load
-    from psembed.pipeline.serving.snapshot import Match
+    from psembed.pipeline.serving.queries import Match
     from psembed.psserver.client.tables import Tables
 
 __all__ = [

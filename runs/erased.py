@@ -25,11 +25,9 @@ FORMAT = 1
 NOTICE_SECONDS = 2.0  # that `erase` gives a following service to see a new revision
 _HASH = np.dtype("<u8")
 _HEAD_BYTES = 128
+NO_INDEXES = np.zeros(0, np.int32)
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
-
-# Takes the erased indexes, in rising order, and a file's rows, and gives the rows to keep.
-Cleaner = Callable[[np.ndarray, pa.Table], pa.Table]
 
 _NODE_COLUMNS = {"id": "type", "src": "src_type", "dst": "dst_type"}
 
@@ -166,40 +164,34 @@ class Erasure:
     """Tasks are sent it."""
 
     erased: Erased
-    indexes: np.ndarray | None = None  # of those nodes in one run, if it has any
+    indexes: np.ndarray  # of those nodes in one run, in rising order
 
     def clean(self, file: Location, draft: Location, further: Callable[[pa.Table], pa.Table] | None = None) -> bool:
         """Drop the rows that name an erased node, and clean the rest `further`. If that changes it, write `draft`."""
-        with file.reading() as source:
-            parquet = pq.ParquetFile(source)
-            names = parquet.schema_arrow.names
-            naming = [name for name in names if name in ("index", *_NODE_COLUMNS, *_NODE_COLUMNS.values())]
-            require(naming or further, f"{file} is of a table that this psembed does not know; upgrade psembed")
-            gone = (
-                self._named(parquet.read(naming), "mirror" in names)
-                if naming
-                else np.zeros(parquet.metadata.num_rows, np.bool_)
-            )
+        with file.reading_parquet() as parquet:
+            gone = self.named_in(parquet)
+            known = {"index", *_NODE_COLUMNS, *_NODE_COLUMNS.values()} & set(parquet.schema_arrow.names)
+            require(known or further, f"{file} is of a table that this psembed does not know; upgrade psembed")
             if not (gone.any() or further):
                 return False
             rows = parquet.read()
-            plain = len(rows) and parquet.metadata.row_group(0).column(0).compression == "UNCOMPRESSED"
+            plain = len(rows) > 0 and parquet.metadata.row_group(0).column(0).compression == "UNCOMPRESSED"
         cleaned = rows.filter(~gone)
         cleaned = further(cleaned) if further else cleaned
         if len(cleaned) == len(rows) and cleaned.equals(rows):
             return False
-        options = {"compression": "none", "use_dictionary": False} if plain else {}
-        ranged = [field.name for field in cleaned.schema if field.type != pa.binary()]
-        row_group = max(1, (16 << 20) * len(cleaned) // max(1, cleaned.nbytes))
-        with draft.writing() as sink:
-            pq.write_table(cleaned, sink, row_group, write_statistics=ranged, store_schema=False, **options)
+        with draft.writing_parquet(cleaned.schema, plain) as writer:
+            writer.write_table(cleaned, max(1, (16 << 20) * len(cleaned) // max(1, cleaned.nbytes)))
         return True
 
-    def _named(self, rows: pa.Table, on_indexes: bool) -> np.ndarray:
-        gone = np.zeros(len(rows), np.bool_)
-        for column in {"index", *_NODE_COLUMNS} & set(rows.column_names):
-            if column == "index" or on_indexes:
-                gone |= np.isin(rows[column].to_numpy(), [] if self.indexes is None else self.indexes)
+    def named_in(self, parquet: pq.ParquetFile) -> np.ndarray:
+        """For each row, whether it names an erased node."""
+        names = parquet.schema_arrow.names
+        rows = parquet.read([name for name in names if name in ("index", *_NODE_COLUMNS, *_NODE_COLUMNS.values())])
+        gone = np.zeros(parquet.metadata.num_rows, np.bool_)
+        for column in {"index", *_NODE_COLUMNS} & set(names):
+            if column == "index" or "mirror" in names:
+                gone |= np.isin(rows[column].to_numpy(), self.indexes)
             else:
                 gone |= self.erased.among(rows, column, _NODE_COLUMNS[column])
         return gone
@@ -207,27 +199,23 @@ class Erasure:
 
 def find(erased: Erased, file: Location) -> tuple[int, pa.Table]:
     """Of a file of nodes: how many it has, and the `id`, and any `type` and `index`, of those that are erased."""
-    with file.reading() as source:
-        parquet = pq.ParquetFile(source)
+    with file.reading_parquet() as parquet:
         nodes = parquet.read([name for name in ("index", "id", "type") if name in parquet.schema_arrow.names])
     return len(nodes), nodes.filter(erased.among(nodes))
 
 
 def names_any(erased: Erased, file: Location) -> bool:
     """Whether a file of any table has an erased id."""
-    with file.reading() as source:
-        parquet = pq.ParquetFile(source)
-        names = parquet.schema_arrow.names
-        naming = [name for name in names if name in (*_NODE_COLUMNS, *_NODE_COLUMNS.values())]
-        return bool(naming and "mirror" not in names and Erasure(erased)._named(parquet.read(naming), False).any())
+    with file.reading_parquet() as parquet:
+        return "mirror" not in parquet.schema_arrow.names and bool(Erasure(erased, NO_INDEXES).named_in(parquet).any())
 
 
 def recounted(graph_files: list[Location], nodes: pa.Table) -> pa.Table:
     """A range's nodes, with `outward` and `inward` as its cleaned files of `graph/` give them."""
     parts = []
     for file in graph_files:
-        with file.reading() as source:
-            parts.append(pq.ParquetFile(source).read(["src", "dst", "mirror"]))
+        with file.reading_parquet() as parquet:
+            parts.append(parquet.read(["src", "dst", "mirror"]))
     if not parts:
         return nodes
     counts = pa.concat_tables(parts).group_by(["src", "mirror"]).aggregate([("dst", "count_distinct")])

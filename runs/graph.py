@@ -16,13 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from psembed.errors import BusyError, require
+from psembed.errors import BusyError, InputError, require
 from psembed.runs.layout import Run, require_whole
 from psembed.runs.manifest import Manifest, Role, Weighting
 from psembed.runs.storage import DirectLocation
 
 NODES = "nodes"
 GRAPH = "graph"
+EMBEDDINGS = "embeddings"
 LIGHTEST = 1e-300  # that an edge's weight decays to
 
 # A table leaves out `type`, `weight`, `time` and `event` where the input has none. `id` has the input's type.
@@ -44,6 +45,7 @@ ROW_COLUMNS = {
     "time": pa.float64(),
     "event": pa.string(),
 }
+NO_ROWS = pa.schema(ROW_COLUMNS).empty_table().select(["src", "dst", "mirror", "held_out"])
 
 
 class Block(NamedTuple):
@@ -83,46 +85,56 @@ def training_weights(rows: pa.Table, weighting: Weighting) -> np.ndarray:
     return weights
 
 
-def files_by_range(paths: Iterable[str], table: str) -> dict[int, list[str]]:
-    """Those of a run's files that hold a table, in their order."""
+def files_by_range(paths: Iterable[str], *tables: str) -> dict[int, list[str]]:
+    """Those of a run's files that hold these tables, in their order."""
     found = defaultdict(list)
     for path in sorted(paths):
-        if match := re.fullmatch(rf"{re.escape(table)}/part-(\d+)-.*\.parquet", path):
-            found[int(match[1])].append(path)
+        if (match := re.fullmatch(r"([^/]+)/part-(\d+)-.*\.parquet", path)) and match[1] in tables:
+            found[int(match[2])].append(path)
     return dict(found)
 
 
-class StoredGraph:
-    """Each file is checked as it is read. A task can be sent this, with the files if only Hadoop reaches them."""
+class RunRanges:
+    """The tables of a run by ranges. Before format 4, a range is a file of `embeddings/`, which gives its nodes too.
+
+    Each file is checked before it is read. A task can be sent this, with the files if only Hadoop reaches them.
+    """
 
     def __init__(self, run: Run, manifest: Manifest) -> None:
-        require(manifest.graph, f"run {run.id} has format {manifest.format}, which stores no graph")
-        assert manifest.graph
         self.run = run
         self.manifest = manifest
-        self.layout = manifest.graph
+        self._has_graph = manifest.holds(GRAPH)
         self._files: dict[str, dict[int, list[str]]] = {}
+        if manifest.graph:
+            self.bounds = np.array(manifest.graph.bounds)
+            return
+        require_whole(run, manifest, EMBEDDINGS)
+        names = sorted(name for name in (run.folder / EMBEDDINGS).sizes() if name.endswith(".parquet"))
+        counts = run.folder.row_counts([f"{EMBEDDINGS}/{name}" for name in names if name[0] not in "._"])
+        self._old_files = [path for path, count in counts.items() if count]
+        self.bounds = np.cumsum([0, *filter(None, counts.values())])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | ({} if isinstance(self.run.out, DirectLocation) else {"run": None})
 
-    @property
-    def ranges(self) -> range:
-        return range(len(self.layout.bounds) - 1)
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
 
-    def block(self, number: int) -> Block:
-        return Block(number, self.read(NODES, number), self.read(GRAPH, number))
-
-    def paths(self, table: str, number: int) -> list[str]:
+    def paths(self, number: int, *tables: str) -> list[str]:
         """Those that `read` opens. For a range that has no file, that is another's, for its schema."""
-        files = self._files_of(table)
-        return files.get(number) or files[min(files)][:1]
+        if not self.manifest.graph:
+            return [self._old_files[number]]
+        return [path for files in map(self._files_of, tables) for path in files.get(number) or files[min(files)][:1]]
 
     def read(
-        self, table: str, number: int, columns: Sequence[str] | None = None, contents: Mapping[str, bytes] | None = None
+        self, number: int, table: str, columns: Sequence[str] | None = None, contents: Mapping[str, bytes] | None = None
     ) -> pa.Table:
         """One range of any table that is stored by ranges. `contents` has its files, if they have been fetched."""
-        rows = pa.concat_tables(self._read_file(table, path, columns, contents) for path in self.paths(table, number))
+        if table == GRAPH and not self._has_graph:
+            return NO_ROWS
+        if not self.manifest.graph:
+            return self._read_old(number, table, columns, contents)
+        rows = pa.concat_tables(self._read_file(table, path, columns, contents) for path in self.paths(number, table))
         return rows if number in self._files_of(table) else rows.slice(0, 0)
 
     def _files_of(self, table: str) -> dict[int, list[str]]:
@@ -144,3 +156,20 @@ class StoredGraph:
             require_whole(self.run, self.manifest, table)
             raise BusyError(f"run {self.run.id} in {self.run.out} was changed while it was being read; try again")
         return pq.ParquetFile(pa.BufferReader(content)).read(columns)
+
+    def _read_old(
+        self, number: int, table: str, columns: Sequence[str] | None, contents: Mapping[str, bytes] | None
+    ) -> pa.Table:
+        path = self._old_files[number]
+        keys = ["id", "type"] if self.manifest.typed else ["id"]
+        try:
+            file = pq.ParquetFile(pa.BufferReader(contents[path] if contents else (self.run.folder / path).read()))
+            rows = file.read(keys if table == NODES else columns)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"a file of the run, {path}, is damaged: {error}") from None
+        if table != NODES:
+            return rows
+        none = np.zeros(len(rows), np.int32)
+        added = {"index": np.arange(*self.bounds[number : number + 2], dtype=np.int32)}
+        added |= dict.fromkeys(["is_source", "retained"], none.astype(bool))
+        return pa.table(dict(zip(keys, rows.columns, strict=True)) | added | {"outward": none, "inward": none})

@@ -103,21 +103,22 @@ class RunReader:
     def read(self, table: str, columns: list[str] | None = None, filters: pc.Expression | None = None) -> pa.Table:
         """One of the run's tables. With `filters`, a file that lacks one of the `columns` gives no rows."""
         parts = []
-        for file in self._files(table):
+        for file in self.table_folder(table).parquet_files():
             with self._open(file) as parquet:
                 if set(columns or ()) <= set(parquet.schema_arrow.names) or filters is None:
                     rows = parquet.read(columns)
                     parts.append(rows if filters is None else rows.filter(filters))
         return pa.concat_tables(parts, promote_options="default") if parts else pa.table({})
 
-    def _files(self, table: str) -> list[Location]:
-        return list(self.table_folder(table).parquet_files())
+    def retained(self) -> pa.Table:
+        """The `keys` of the nodes that have left the graph."""
+        return self.read("state", [*self.keys, ABSENT], pc.field(ABSENT) > 0)
 
     @contextmanager
     def _open(self, file: Location) -> Iterator[pq.ParquetFile]:
         try:
-            with file.reading() as source:
-                yield pq.ParquetFile(source)
+            with file.reading_parquet() as parquet:
+                yield parquet
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.run.folder} has a damaged file: {error}") from None
 
@@ -140,7 +141,7 @@ class LocalVectors(RunReader):
     ) -> Iterator[tuple[pa.Array, pa.Array, np.ndarray]]:
         """Ids as text, types (null if untyped) and vectors, of one type of node or of all."""
         seen = set()
-        for file in self._files("embeddings"):
+        for file in self.table_folder("embeddings").parquet_files():
             with self._open(file) as parquet:
                 for batch in parquet.iter_batches(max(1, BLOCK_FLOATS // self.dim), columns=[*self.keys, column]):
                     types = batch["type"] if self.typed else pa.nulls(len(batch), pa.string())
@@ -164,7 +165,7 @@ class LocalVectors(RunReader):
     def similar(self, node_id: str, node_type: str | None, among: str | None, top: int) -> list[Neighbour]:
         """The graph's nodes of the type `among`, or else of the node's own, that score highest by the run's metric."""
         own_type, query = self.find(node_id, node_type)
-        excluded = self.retained()
+        excluded = {(str(row["id"]), row.get("type")) for row in self.retained().to_pylist()}
         if (node_id, own_type) in excluded:
             log.warning("%r has left the graph, and %s only retains its last vector", node_id, self.name)
         excluded.add((node_id, own_type))
@@ -182,11 +183,6 @@ class LocalVectors(RunReader):
         rows = self.read(NAMES, filters=pc.field("id").cast("string").isin([node.id for node in best] or [node_id]))
         names = {(str(row["id"]), row.get("type")): row["name"] for row in rows.to_pylist()}
         return [node._replace(name=names.get(node[:2])) for node in best]
-
-    def retained(self) -> set[tuple[str, str | None]]:
-        """The id and type of each node that has left the graph."""
-        rows = self.read("state", [*self.keys, ABSENT], pc.field(ABSENT) > 0)
-        return {(str(row["id"]), row.get("type")) for row in rows.to_pylist()}
 
 
 def key(node_id: str, node_type: str | None) -> str:

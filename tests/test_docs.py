@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import psembed
@@ -60,6 +62,13 @@ def test_help_has_every_command_in_one_group(offline):
     assert sorted(name for names in GROUPS.values() for name in names) == sorted(NAMES)
     sections = dict(re.findall(r"^(\w[^\n]*):\n((?:  .*\n)+)", offline("--help").stdout, re.MULTILINE))
     assert {title: re.findall(r"^  (\S+)", sections[title], re.MULTILINE) for title in GROUPS} == GROUPS
+
+
+def test_help_does_not_load_spark():
+    script = "import sys, psembed.pipeline.cli as cli; cli.main(standalone_mode=False); print('pyspark' in sys.modules)"
+    said = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True).stdout
+    assert re.search(r"^  run +Embed the graph in EDGES, and publish the vectors in OUT\.$", said, re.MULTILINE)
+    assert said.endswith("False\n")
 
 
 def test_exit_codes_are_as_documented():

@@ -213,8 +213,7 @@ class Call:
     @cached_property
     def session(self) -> Session:
         """For a function that starts Spark only if a path needs it."""
-        started = bool(self._active) or "SPARK_REMOTE" in os.environ or "PYSPARK_GATEWAY_PORT" in os.environ
-        return open_session(lambda: self.spark, started, load_into(Settings, self._lookup, None))
+        return open_session(lambda: self.spark, bool(self._active), load_into(Settings, self._lookup, None))
 
     def paths(self, given: "Graph | None", role: str) -> list[str]:
         if given is None or isinstance(given, str | os.PathLike):

@@ -1,5 +1,6 @@
 """The `psembed` command."""
 
+import ast
 import gc
 import os
 import sys
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 
@@ -41,6 +43,13 @@ _MODULE_OF = {name: module for module, names in COMMANDS.items() for name in nam
 _NOT_LOCAL = {"-h", "--help", "--remote", "SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"}
 
 
+def _summary(name: str) -> str:
+    """The first sentence of a command's help, from its source: importing the module may load Spark."""
+    source = (files(__name__) / f"{_MODULE_OF[name]}.py").read_text("utf-8")
+    functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+    return click.Command(name, help=ast.get_docstring(functions[name.replace("-", "_")])).get_short_help_str(200)
+
+
 class _LazyGroup(click.Group):
     """Imports only the module of the command that is called, so that `similar` or `server` never loads Spark."""
 
@@ -55,9 +64,8 @@ class _LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _MODULE_OF))
         for title, names in GROUPS.items():
-            found = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(width), one.get_short_help_str(200)) for name, one in found if one])
+                formatter.write_dl([(name.ljust(width), _summary(name)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         with ending_on_signals():  # from before that import

@@ -1,7 +1,6 @@
 """What commands share: flags made from the settings' schema, the handling of failures, and Spark on first use."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -124,9 +123,9 @@ def session_for(settings: "Settings", workers: int | None = None) -> "Session":
     """For a command that starts Spark only if it was submitted to it, or if a path needs it."""
     from psembed.pipeline.ranges.session import open_session
 
-    given = click.get_current_context().meta.get("remote") or {"SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"} & set(os.environ)
+    remote = click.get_current_context().meta.get("remote")
     settings = settings.model_copy(update={"workers": workers or settings.workers})
-    return open_session(partial(spark_for, settings.workers), bool(given), settings)
+    return open_session(partial(spark_for, settings.workers), bool(remote), settings)
 
 
 def session_on(spark: "SparkSession") -> "Session":

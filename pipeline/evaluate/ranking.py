@@ -11,18 +11,7 @@ import pyarrow.compute as pc
 
 from psembed.pipeline.evaluate.samples import TEST, has_edges, learnt_pairs, pair_keys
 from psembed.pipeline.ranges import Lists
-from psembed.pipeline.ranges.workers import (
-    EMBEDDINGS,
-    WITH_GRAPH,
-    Census,
-    Need,
-    NodeSet,
-    Part,
-    Scope,
-    Table,
-    Workers,
-    of_type,
-)
+from psembed.pipeline.ranges.workers import WITH_GRAPH, Census, Need, NodeSet, Part, Scope, Table, Workers, of_type
 from psembed.pipeline.recommend import MANY_REPEATS, Features, Log, Recipe
 from psembed.pipeline.recommend.fitting import (
     LONGEST_HISTORY,
@@ -38,8 +27,7 @@ from psembed.pipeline.recommend.histories import IS_TARGET, Events, Histories, L
 from psembed.pipeline.recommend.ranker import RankerNetwork, fixed_order
 from psembed.pipeline.recommend.recommender import following, shape_of
 from psembed.pipeline.recommend.stored import OpenRanker, Ranker
-from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder, side_sizes
-from psembed.runs.graph import NODES
+from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder
 from psembed.runs.reader import RunReader
 
 NEW, REPEATS, STRANGERS = "ranking", "ranking_with_repeats", "ranking_of_new_sources"  # the tasks, as JSON keys
@@ -130,7 +118,7 @@ def score_ranking(
     seed: int,
 ) -> dict[str, Any]:
     """By task. `types` are those of the test edges' ends, and `against` has another system's lists."""
-    log = opened.ranker.log if opened else LogSurvey.of(workers, WITH_GRAPH, Log(shape_of(run, census))).log
+    log = opened.ranker.log if opened else LogSurvey.of(workers, Log(shape_of(run, census))).log
     of, among = (census.types[number] for number in types)
     if log.two_sided and of not in census.source_types:
         of, among = among, of
@@ -159,14 +147,12 @@ def score_ranking(
     for task, cases in tasks.items():
         repeats = task == REPEATS or (task == STRANGERS and log.repeats > 0)
         picks = by_paths(cases, top, repeats)
-        sources = cases.histories.sources
-        barred = cases.histories.barred(repeats)
         if task != STRANGERS:
-            tables = Need((NODES, EMBEDDINGS))
             cosine = run.metric == "cosine"
-            picks["vectors"] = picks_by_vectors(workers, tables, run.pair, cosine, offered, sources, barred, top)
+            picks["vectors"] = picks_by_vectors(workers, run.pair, cosine, offered, cases.histories, repeats, top)
             if against is not None:
-                picks["against"] = _listed(workers, against, sources, barred, top)
+                barred = cases.histories.barred(repeats)
+                picks["against"] = _listed(workers, against, cases.histories.sources, barred, top)
         facts = {"top": top, "src_type": of, "dst_type": among, "sources": samples.counts[task], "sampled": cases.size}
         found[task] = facts | {"candidates": allowed.size} | scores_of(picks, cases, allowed.size, top).as_dict()
     return found
@@ -184,12 +170,9 @@ def _by_paths(
     """A run with no ranker gets the related lists that its baselines need, and no others."""
     network: RankerNetwork | None = opened.ranker.network if opened else None
     if opened is None:
-        builder = SideBuilder(Recipe(), log, census, WITH_GRAPH).prepared(workers)
+        builder = SideBuilder(Recipe(), log, census)
         layout = ProfileLayout(())
-        only = np.unique(followed)
-        sizes = side_sizes(census, log, builder.recipe, layout)
-        sizes[1] = sizes[1]._replace(most=np.histogram(only, workers.bounds)[0] * builder.recipe.related)
-        side = workers.share(lambda part: builder.build(part, layout, lambda *_: [], only), sizes, WITH_GRAPH)
+        side = builder.shared(workers, layout, lambda *_: [], WITH_GRAPH, np.unique(followed))
         opened = OpenRanker(Ranker(builder.recipe, log, layout, fixed_order(Features(log))), side)
     ranker = opened
     leaders = opened.leaders(workers, offered, opened.ranker.recipe.searched)

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from psembed.errors import require
 from psembed.pipeline.ranges.session import Session
-from psembed.pipeline.ranges.workers import EMBEDDINGS, Census, Need, NodeSet, Part, Workers
+from psembed.pipeline.ranges.workers import Census, Need, NodeSet, Part, Workers
 from psembed.pipeline.recommend.histories import draws
-from psembed.runs.graph import GRAPH, NODES
+from psembed.runs.graph import EMBEDDINGS, GRAPH, NODES
 from psembed.runs.layout import EXAMPLES, FORMER
 from psembed.runs.reader import RunReader
 

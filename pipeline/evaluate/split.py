@@ -12,7 +12,7 @@ from psembed.pipeline.evaluate import SplitOptions
 from psembed.pipeline.settings import Settings
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.hadoop import locate
-from psembed.spark_jobs.engine.parquet import write_parquet
+from psembed.spark_jobs.engine.parquet import write_tables
 from psembed.spark_jobs.graph.build import with_half_life
 from psembed.spark_jobs.graph.holdout import mark_split
 from psembed.spark_jobs.sources.edges import read_edges
@@ -37,7 +37,7 @@ def split_edges(spark: SparkSession, edges: Sequence[str], options: SplitOptions
         for name, wanted in (("test", "held_out"), ("train", "not held_out")):
             seen = Observation()
             rows = marked.where(wanted).drop("held_out").observe(seen, F.count("*").alias("rows"))
-            write_parquet(rows, out / name, floats=False)
+            write_tables({out / name: rows}, floats=False)
             counts[name] = seen.get["rows"]
             require(counts[name], f"{table.name} has no edge to spare for {name}ing at --test-share {share}")
     except BaseException:

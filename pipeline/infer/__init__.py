@@ -21,9 +21,9 @@ from psembed.pipeline.algorithms.ranking import RankingRecipe, leaning, publishe
 from psembed.pipeline.features import WIDTH
 from psembed.pipeline.features.model import FeatureModel, Predictor, from_json
 from psembed.pipeline.ranges import Lists, Lookup, LookupSizes, RowFormat, Rows
-from psembed.pipeline.ranges.workers import EMBEDDINGS, Census, Need, Part, Scope, Workers
+from psembed.pipeline.ranges.workers import Census, Need, Part, Scope, Workers
 from psembed.psserver.arrays import unit_rows
-from psembed.runs.graph import NODES
+from psembed.runs.graph import EMBEDDINGS, NODES
 from psembed.runs.layout import FEATURE_MODEL
 from psembed.runs.reader import RunReader
 

@@ -69,7 +69,7 @@ class Lists(NamedTuple):
 
     @property
     def positions(self) -> np.ndarray:
-        """For each value, its place in its list."""
+        """For each value, its position in its list."""
         return np.arange(len(self.values)) - self.starts[:-1].repeat(self.sizes)
 
     def part(self, first: int, stop: int) -> "Lists":
@@ -297,7 +297,7 @@ class TierLookup:
     def fetch(self, nodes: np.ndarray) -> Fetched:
         paging = self._paging
         each = self._paging.records_a_page
-        distinct, places = np.unique(nodes, return_inverse=True)
+        distinct, positions = np.unique(nodes, return_inverse=True)
         known = (distinct >= 0) & (distinct < paging.nodes)
         spans = np.zeros((len(distinct), 2), np.int64)
         spans[known] = self._spans.read(distinct[known]).view(np.int64)
@@ -306,7 +306,7 @@ class TierLookup:
         counts = -(-spans[:, 1] // each) - firsts // each
         pages = np.union1d(0, np.arange(counts.sum()) + (firsts // each - starts_of(counts)[:-1]).repeat(counts))
         firsts = np.searchsorted(pages, firsts // each) * each + firsts % each
-        return Fetched(firsts[places], (firsts + sizes)[places], self._read(pages))
+        return Fetched(firsts[positions], (firsts + sizes)[positions], self._read(pages))
 
     def whole(self) -> ArrayLookup:
         spans = self._spans.read(range(self._paging.nodes)).view(np.int64)

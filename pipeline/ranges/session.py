@@ -8,27 +8,26 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import click
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from psembed.errors import InputError, require
+from psembed.errors import InputError, PsembedError, require
 from psembed.pipeline import printable
 from psembed.pipeline.ranges import TierSpace
-from psembed.pipeline.ranges.workers import RETAINED, Census, LocalWorkers, Need, Result, RunRanges, Table, Workers
+from psembed.pipeline.ranges.workers import RETAINED, Census, LocalWorkers, Need, Result, Table, Workers
 from psembed.pipeline.settings import Settings
 from psembed.psserver.machine import free_memory, replacing, usable_cores
 from psembed.runs.erased import Erased
-from psembed.runs.graph import GRAPH
+from psembed.runs.graph import GRAPH, RunRanges
 from psembed.runs.layout import OLD_EDGES, Run
-from psembed.runs.reader import ABSENT, RunReader
+from psembed.runs.reader import RunReader
 from psembed.runs.storage import DirectLocation, DiskLocation, Location
 from psembed.runs.storage.objects import has_client, open_location, scheme_of
 from psembed.spark_jobs.sources import SourceSettings
@@ -43,13 +42,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_PRINTED = 1_000_000  # rows, which pass through the driver
 FORMULA = r"'*[-+=@\t\r]"  # the apostrophes make the escape one that can be undone
 
 
 def open_session(start: Callable[[], "SparkSession"], started: bool, settings: Settings) -> "Session":
-    """`started` says that there is a session of Spark, or one to connect to."""
-    if started:
+    """`started` says that there is a session of Spark, or one to connect to. So may the environment."""
+    if started or {"SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"} & set(os.environ):
         from psembed.pipeline.ranges.spark import ClusterSession, is_elsewhere
 
         if is_elsewhere(start()):
@@ -68,11 +69,19 @@ def later_settings(run: RunReader, given: dict[str, Any]) -> SourceSettings:
     return input_settings(run, dict.fromkeys(["since", "until", "half_life"]) | given)
 
 
-def own_input(run: RunReader, settings: SourceSettings, advice: str) -> tuple[Sequence[str], SourceSettings]:
-    """Where a run that stores no graph read its edges. `advice` says how else to name them.
+def training_edges(
+    read: Callable[[Sequence[str], SourceSettings], T],
+    run: RunReader,
+    paths: Sequence[str],
+    settings: SourceSettings,
+    advice: str,
+) -> T:
+    """The edges that `paths` or `settings` name, or else the run's own input. `advice` says how to name them.
 
     A stored query is never run unasked: whoever can write to the run's folder could have put any statement there.
     """
+    if paths or settings.table or settings.sql:
+        return read(paths, settings)
     table, query = (run.manifest.config.get(name) for name in ("table", "sql"))
     require(
         not query,
@@ -82,7 +91,10 @@ def own_input(run: RunReader, settings: SourceSettings, advice: str) -> tuple[Se
     require(run.manifest.command != "train", f"{run.name} was trained on walks; {advice}")
     in_memory = any(re.fullmatch(r"DataFrame [0-9a-f]{8}", name) for name in run.manifest.inputs)
     require((run.manifest.inputs or table) and not in_memory, f"{run.name} was made from a DataFrame; {advice}")
-    return run.manifest.inputs, settings.model_copy(update={"table": table})
+    try:
+        return read(run.manifest.inputs, settings.model_copy(update={"table": table}))
+    except InputError as error:
+        raise InputError(f"the edges of {run.name} cannot be read again ({error}); {advice}") from None
 
 
 def _not_erased(erased: Erased, rows: pa.Table) -> np.ndarray:
@@ -136,15 +148,7 @@ class Session:
         self, workers: Workers, run: RunReader, paths: Sequence[str], given: dict[str, Any], advice: str
     ) -> Any:
         """For a run that stores no graph: the edges that are named, or else its own input. Returns them as read."""
-        settings = input_settings(run, given)
-        if paths or settings.table or settings.sql:
-            edges = self._edges(workers, paths, settings)
-        else:
-            own = own_input(run, settings, advice)
-            try:
-                edges = self._edges(workers, *own)
-            except InputError as error:
-                raise InputError(f"the edges of {run.name} cannot be read again ({error}); {advice}") from None
+        edges = training_edges(partial(self._edges, workers), run, paths, input_settings(run, given), advice)
         workers.attached[GRAPH] = workers.linked(self._as_edges_of(run, edges))
         joining = sum(workers.map(lambda part: pc.count(part.given[GRAPH]["other"]).as_py(), Need())) // 2
         require(
@@ -216,7 +220,8 @@ class Session:
         return self._with_types(rows, types, edges.weighted)
 
     def _workers(self, run: RunReader) -> Workers:
-        workers = LocalWorkers.of(RunRanges(run), self.settings.workers or usable_cores())
+        ranges = RunRanges(run.run, run.manifest)
+        workers = LocalWorkers(ranges.bounds, ranges.read, self.settings.workers or usable_cores())
         workers.most_bytes = free_memory() / 2 if self.settings.ps else float("inf")
         return workers
 
@@ -229,15 +234,13 @@ class Session:
         return TierSpace(until.enter_context(Job(until.enter_context(connect()), "rows")), connect, settings.replicas)
 
     def _retained(self, run: RunReader) -> Table | None:
-        rows = run.read("state", [*run.keys, ABSENT], pc.field(ABSENT) > 0)
-        return rows if len(rows) else None
+        return run.retained() or None
 
     def _edges(self, workers: Workers, paths: Sequence[str], settings: SourceSettings) -> Any:
+        """The run has settled whether their ends differ."""
         from psembed.spark_jobs.sources.edges import load_edges
 
-        return load_edges(
-            self.start, paths, settings, ends_differ=True, timed=True
-        )  # the run has settled whether they do
+        return load_edges(self.start, paths, settings, ends_differ=True, timed=True)
 
     def _id_list(self, workers: Workers, path: str, encoding: str) -> Table:
         from psembed.spark_jobs.sources.nodes import load_id_list
@@ -291,7 +294,6 @@ class Destination:
             self._print(rows.schema.names, zip(*(column.to_pylist() for column in rows.whole().columns), strict=True))
         elif local and isinstance(self._to, DirectLocation):
             _write(rows, self._to)
-            log.info("wrote %s", self._to)
         else:
             from psembed.pipeline.ranges.spark import write_result
             from psembed.spark_jobs.engine.failures import task_errors
@@ -321,47 +323,57 @@ def require_new(location: Location) -> None:
     require(not location.exists(), f"{location} exists; remove it, or give --to a new name")
 
 
-def _write(result: Result, to: DirectLocation) -> None:
-    as_csv = to.uri.lower().endswith(".csv")
-    with _new_table(to, as_csv) as file:
-        if as_csv:
-            _write_csv(result, file)
-            return
-        with pq.ParquetWriter(file, result.schema, store_schema=False) as writer:
-            for table in result.rows:
-                writer.write_table(table)
+def is_csv(to: Location) -> bool:
+    return to.uri.lower().endswith(".csv")
 
 
 @contextmanager
-def _new_table(to: DirectLocation, as_csv: bool) -> Iterator[IO[bytes]]:
-    """It appears whole or not at all. It is a folder that is marked with `_SUCCESS`, unless it is a local CSV file."""
-    name = "part-00000.csv" if as_csv else "part-00000.parquet"
-    if not isinstance(to, DiskLocation):
-        with (to / name).writing() as file:
-            yield file
-        (to / "_SUCCESS").replace("")
-        return
-    DiskLocation(to.path.parent).make_folder()
-    with replacing(to.path) as draft:
-        if not as_csv:
-            DiskLocation(draft).make_folder()
-            (draft / "_SUCCESS").touch()
-        with DiskLocation(draft if as_csv else draft / name).writing() as file:
-            yield file
-        require_new(to)
+def new_table(to: Location) -> Iterator[Location]:
+    """Where to write it. On a disk it appears whole or not at all. Elsewhere `_SUCCESS` marks a folder as whole."""
+    require_new(to)
+    if isinstance(to, DiskLocation):
+        DiskLocation(to.path.parent).make_folder()
+        with replacing(to.path) as draft:
+            yield DiskLocation(draft)
+            require_new(to)
+    else:
+        try:
+            yield to
+        except BaseException:
+            with suppress(PsembedError):  # the first failure is the one to report
+                to.remove()
+            raise
+    log.info("wrote %s", to)
 
 
-def _write_csv(result: Result, file: IO[bytes]) -> None:
+def _write(result: Result, to: DirectLocation) -> None:
+    """A folder, unless it is CSV on a disk."""
+    with new_table(to) as draft:
+        if is_csv(to) and isinstance(to, DiskLocation):
+            _write_csv(result, draft)
+            return
+        draft.make_folder()
+        if is_csv(to):
+            _write_csv(result, draft / "part-00000.csv")
+        else:
+            with (draft / "part-00000.parquet").writing_parquet(result.schema) as writer:
+                for table in result.rows:
+                    writer.write_table(table)
+        (draft / "_SUCCESS").replace("")
+
+
+def _write_csv(result: Result, to: Location) -> None:
     for field in result.schema:
         require(
             not pa.types.is_nested(field.type), f"CSV cannot hold the column {field.name}; give --to another ending"
         )
-    file.write(csv_header(result.schema.names))
     escaped = 0
-    for table in result.rows:
-        lines, count = csv_lines(table)
-        file.write(lines)
-        escaped += count
+    with to.writing() as file:
+        file.write(csv_header(result.schema.names))
+        for table in result.rows:
+            lines, count = csv_lines(table)
+            file.write(lines)
+            escaped += count
     warn_of_formulas(escaped)
 
 

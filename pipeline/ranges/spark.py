@@ -4,10 +4,12 @@ import logging
 import re
 import shutil
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from pyspark.sql.types import NumericType
 
 from psembed.pipeline.job import Context, open_context
 from psembed.pipeline.ranges import ArrayLookup, LookupSizes, MappedTables, Rows, TierSpace
-from psembed.pipeline.ranges.session import FORMULA, Session, csv_header, require_new, warn_of_formulas
+from psembed.pipeline.ranges.session import FORMULA, Session, csv_header, is_csv, new_table, warn_of_formulas
 from psembed.pipeline.ranges.workers import (
     NODES_ALONE,
     InProcess,
@@ -29,13 +31,14 @@ from psembed.pipeline.ranges.workers import (
     Part,
     Read,
     Result,
-    RunRanges,
     Scope,
     Shared,
     Workers,
+    range_numbers,
 )
 from psembed.psserver.client import Job
-from psembed.psserver.machine import replacing, scratch_beside
+from psembed.psserver.machine import scratch_beside
+from psembed.runs.graph import RunRanges
 from psembed.runs.reader import ABSENT, RunReader
 from psembed.runs.storage import DirectLocation, DiskLocation, Location
 from psembed.runs.storage.objects import ObjectLocation
@@ -44,7 +47,7 @@ from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.failures import task_errors
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame, executor_folder
-from psembed.spark_jobs.engine.parquet import FileGroups, read_parquet, write_parquet
+from psembed.spark_jobs.engine.parquet import FileGroups, read_parquet, write_tables
 from psembed.spark_jobs.engine.tasks import (
     AnyTable,
     Batches,
@@ -122,31 +125,39 @@ class TaskWorkers(Workers):
         self.ranges = ranges
 
     def map(self, work: Callable[[Part], T], need: Need = NODES_ALONE) -> list[T]:
-        tasks = self._run(need, lambda parts: [(part.number, work(part)) for part in parts])
-        return [result for _, result in sorted((pair for task in tasks for pair in task), key=lambda pair: pair[0])]
+        frame, task = self.tasks(lambda part: [(part.number, work(part))], need)
+        numbered = chain(*run_on_partitions(frame, lambda batches: list(task(batches))))
+        return [result for _, result in sorted(numbered, key=lambda pair: pair[0])]
 
     def fold(self, work: Callable[[Part], T], combine: Callable[[T, T], T], need: Need = NODES_ALONE) -> T:
-        def task(parts: Iterator[Part]) -> list[T]:
-            held: list[T] = []
-            for part in parts:
-                held = [reduce(combine, [*held, work(part)])]
-            return held
+        frame, task = self.tasks(lambda part: [work(part)], need)
+        totals = run_on_partitions(frame, lambda batches: deque(accumulate(task(batches), combine), maxlen=1))
+        return reduce(combine, chain(*totals))
 
-        return reduce(combine, (result for held in self._run(need, task) for result in held))
+    def table(self, work: Work, schema: pa.Schema, need: Need) -> Result:
+        def noted(part: Part) -> Batches:
+            for table in filter(len, work(part)):
+                notes = np.full(len(table), np.nan)
+                notes[0] = part.scope.notes.pop() if part.scope.notes else np.nan
+                yield from table.cast(schema).append_column(_NOTE, pa.array(notes, from_pandas=True)).to_batches()
 
-    def table(self, work: Callable[[Part], Iterable[pa.Table]], schema: pa.Schema, need: Need) -> Result:
-        frame, parts = self._dealt(need)
-
-        def task(batches: Batches) -> Batches:
-            with Scope(1) as scope:
-                for table in (table for part in parts(batches, scope) for table in work(part) if len(table)):
-                    notes = np.full(len(table), np.nan)
-                    notes[0] = scope.notes.pop() if scope.notes else np.nan
-                    yield from table.cast(schema).append_column(_NOTE, pa.array(notes, from_pandas=True)).to_batches()
-
+        frame, task = self.tasks(noted, need)
         rows = frame.mapInArrow(task, spark_schema(schema).add(_NOTE, "double"))
         seen = Observation()
         return Result(schema, rows.observe(seen, F.avg(_NOTE).alias(_NOTE)).drop(_NOTE), lambda: seen.get.get(_NOTE))
+
+    def tasks(
+        self, work: Callable[[Part], Iterable[T]], need: Need
+    ) -> tuple[DataFrame, Callable[[Batches], Iterator[T]]]:
+        """A frame, and the function that gives what `work` makes of the parts in one of its partitions."""
+        frame, parts = self._dealt(need)
+
+        def task(batches: Batches) -> Iterator[T]:
+            with Scope(1) as scope:
+                for part in parts(batches, scope):
+                    yield from work(part)
+
+        return frame, task
 
     def once(self, work: Callable[[Scope], T]) -> T:
         def task(_: int) -> T:
@@ -161,15 +172,6 @@ class TaskWorkers(Workers):
         if size > SENT_BYTES:
             return None
         return InProcess(ArrayLookup.filled(int(self.bounds[-1]), sizes, self.map(work, need)))
-
-    def _run(self, need: Need, work: Callable[[Iterator[Part]], T]) -> list[T]:
-        frame, parts = self._dealt(need)
-
-        def task(batches: Batches) -> T:
-            with Scope(1) as scope:
-                return work(parts(batches, scope))
-
-        return run_on_partitions(frame, task)
 
     def _dealt(self, need: Need) -> tuple[DataFrame, Parts]:
         """A frame, and how a task makes its parts of a partition."""
@@ -220,19 +222,16 @@ class RunningWorkers:
         """What the function that `plan` gives makes of each range."""
         need = Need(self._tables)
         alone = self._alone()
+
+        def whole(batches: Batches) -> Iterator[pa.Table]:
+            with alone(batches) as own:
+                yield from own.table(plan(own), schema, need).rows
+
         with self._in_tasks() as workers:
-            frame, parts = workers._dealt(need)
-            work = plan(workers) if len(workers.bounds) > 2 else None
-
-            def make(batches: Batches) -> Iterator[pa.Table]:
-                if work:
-                    with Scope(1) as scope:
-                        yield from (table for part in parts(batches, scope) for table in work(part))
-                else:
-                    with alone(batches) as own:
-                        yield from own.table(plan(own), schema, need).rows
-
-            yield TaskTable.of(frame, make, spark_schema(schema))
+            if len(workers.bounds) > 2:
+                yield TaskTable.of(*workers.tasks(plan(workers), need), spark_schema(schema))
+            else:
+                yield TaskTable.of(self._ranges.bundles(self._tables), whole, spark_schema(schema))
 
     def _alone(self) -> Callable[[Batches], LocalWorkers]:
         spark = self._context.spark
@@ -257,9 +256,9 @@ class RunWorkers(TaskWorkers):
     """On a published run."""
 
     def __init__(self, spark: SparkSession, run: RunReader) -> None:
-        self._ranges = RunRanges(run)
+        self._ranges = ranges = RunRanges(run.run, run.manifest)
         self._folder = run.run.folder
-        ranges = self._ranges
+        self._direct = isinstance(self._folder, DirectLocation)
         super().__init__(spark, Bundled(ranges.bounds, self._files, partial(_opened, ranges)))
         self._typed = run.typed
         self.most_bytes = MAPPED_BYTES
@@ -321,11 +320,8 @@ class RunWorkers(TaskWorkers):
                 for number in range(len(ranges)):
                     yield work(Part(number, partial(ranges.read, number), scope))
 
-        return MappedTables(partial(_scratch, uuid.uuid4().hex), make, int(self.bounds[-1]), sizes)
-
-    @property
-    def _direct(self) -> bool:
-        return isinstance(self._folder, DirectLocation)
+        name = f"psembed-{uuid.uuid4().hex}"
+        return MappedTables(lambda: executor_folder() / name, make, int(self.bounds[-1]), sizes)
 
     def _dealt(self, need: Need) -> tuple[DataFrame, Parts]:
         """Where nothing has to be sent, a task takes several ranges, and so opens what is shared only once."""
@@ -335,7 +331,7 @@ class RunWorkers(TaskWorkers):
         return self.spark.range(0, count, 1, min(count, slots(self.spark))), partial(_own_parts, self._ranges)
 
     def _files(self, tables: Sequence[str]) -> DataFrame:
-        groups = [self._ranges.paths(number, tables) for number in range(len(self._ranges))]
+        groups = [self._ranges.paths(number, *tables) for number in range(len(self._ranges))]
         return FileGroups.of(self.spark, self._folder, groups)[1]
 
 
@@ -347,7 +343,7 @@ def bundles_of(kind: str, table: AnyTable, bounds: np.ndarray, total: int) -> Da
 
     def deal(batches: Batches) -> Batches:
         for rows in in_groups(read(batches)):
-            numbers = np.searchsorted(bounds, rows["index"].fill_null(int(bounds[-1])).to_numpy(), "right") - 1
+            numbers = range_numbers(rows, bounds)
             if total > count:
                 strange = numbers == count
                 numbers[strange] += node_keys(rows.select(["id"]).filter(strange)) % (total - count)
@@ -419,10 +415,6 @@ class ClusterSession(Session):
         return (rows if weighted else rows.drop("weight")).withColumns(named)
 
 
-def _scratch(name: str) -> Path:
-    return executor_folder() / f"psembed-{name}"
-
-
 def _own_parts(ranges: RunRanges, batches: Batches, scope: Scope) -> Iterator[Part]:
     for number in (number for batch in batches for number in batch[0].to_pylist()):
         yield Part(number, partial(ranges.read, number), scope)
@@ -438,33 +430,30 @@ def _tier_space(context: Context, until: ExitStack) -> TierSpace:
 
 
 def write_result(frame: DataFrame, to: Location, csv_by_name: bool = True) -> None:
-    """A local result appears whole or not at all. Elsewhere it is a folder, which Spark marks with `_SUCCESS`."""
-    require_new(to)
-    as_csv = csv_by_name and to.uri.lower().endswith(".csv")
-    if isinstance(to, DiskLocation):
-        _write_local(frame, to, as_csv)
-    else:
-        try:
-            if as_csv:
-                _write_csv(frame, to, header=True)
-            else:
-                write_parquet(frame, to, floats=False)
-        except BaseException:
-            to.remove()
-            raise
-    log.info("wrote %s", to)
+    as_csv = csv_by_name and is_csv(to)
+    with new_table(to) as draft:
+        if isinstance(draft, DiskLocation):
+            _write_to_disk(frame, draft, as_csv)
+        elif as_csv:
+            _write_csv(frame, draft, header=True)
+        else:
+            write_tables({draft: frame}, floats=False)
 
 
-def _write_local(frame: DataFrame, to: DiskLocation, as_csv: bool) -> None:
-    with replacing(to.path) as draft, scratch_beside(to.path) as scratch:
+def _write_to_disk(frame: DataFrame, to: DiskLocation, as_csv: bool) -> None:
+    """CSV becomes one file."""
+    with scratch_beside(to.path) as scratch:
         DiskLocation(scratch).make_folder()
         check_shared(frame.sparkSession, DiskLocation(scratch))
-        if as_csv:
-            _write_csv(frame, DiskLocation(scratch / "parts"), header=False)
-            _join_parts(frame.columns, scratch / "parts", draft)
-        else:
-            write_parquet(frame, DiskLocation(draft), floats=False)
-        require_new(to)
+        if not as_csv:
+            write_tables({to: frame}, floats=False)
+            return
+        _write_csv(frame, DiskLocation(scratch / "parts"), header=False)
+        with to.writing() as whole:
+            whole.write(csv_header(frame.columns))
+            for path in sorted(scratch.glob("parts/part-*")):
+                with path.open("rb") as part:
+                    shutil.copyfileobj(part, whole)
 
 
 def _write_csv(frame: DataFrame, folder: Location, header: bool) -> None:
@@ -496,11 +485,3 @@ def _write_lines(lines: DataFrame, folder: ObjectLocation, header: bytes) -> Non
 
     run_on_partitions(lines, write)
     (folder / "_SUCCESS").replace("")
-
-
-def _join_parts(columns: list[str], parts: Path, file: Path) -> None:
-    with file.open("wb") as whole:
-        whole.write(csv_header(columns))
-        for path in sorted(parts.glob("part-*")):
-            with path.open("rb") as part:
-                shutil.copyfileobj(part, whole)

@@ -8,18 +8,17 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from psembed.errors import BusyError, InputError, require
+from psembed.errors import BusyError, require
 from psembed.pipeline.ranges import (
     ArrayLookup,
     Lists,
@@ -31,17 +30,13 @@ from psembed.pipeline.ranges import (
     TierSpace,
     starts_of,
 )
-from psembed.runs.graph import GRAPH, NODES, ROW_COLUMNS, StoredGraph
-from psembed.runs.reader import RunReader
-from psembed.runs.storage import DirectLocation
+from psembed.runs.graph import EMBEDDINGS, GRAPH, NODES, ROW_COLUMNS
+from psembed.spark_jobs.vectors import float_matrix
 
 T = TypeVar("T")
-R = TypeVar("R")
 Read = Callable[[str, Sequence[str] | None], pa.Table]  # one range of a table by its name, perhaps only some columns
 
-EMBEDDINGS = "embeddings"
 RETAINED = "retained"  # with GRAPH, the given tables that stand in for what an older run does not store
-NO_ROWS = pa.schema(ROW_COLUMNS).empty_table().select(["src", "dst", "mirror", "held_out"])
 
 Table = Any  # an Arrow table in this process, and a DataFrame on a cluster
 ByType = dict[str | None, tuple[pa.Array, pa.Array]]  # a run's ids as text, and their indexes
@@ -73,16 +68,6 @@ class Scope(ExitStack):
         return self.once(shared, lambda: self.enter_context(shared.open()))
 
 
-def in_threads(threads: int, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
-    if threads == 1 or len(pieces) < 2:
-        return list(map(work, pieces))
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(work, pieces))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 @dataclass
 class Part:
     """One range. The user's rows whose nodes the run lacks come in further parts, which have no `read`."""
@@ -104,9 +89,9 @@ class Part:
             nodes = nodes.drop_columns("retained").append_column("retained", retained)
         if GRAPH in self.given:
             pairs = self.rows.group_by(["src", "dst", "mirror"]).aggregate([])
-            places = np.searchsorted(nodes["index"].to_numpy(), pairs["src"].to_numpy())
+            positions = np.searchsorted(nodes["index"].to_numpy(), pairs["src"].to_numpy())
             for name, mirror in ("outward", False), ("inward", True):
-                counts = np.bincount(places[pairs["mirror"].to_numpy() == mirror], minlength=len(nodes))
+                counts = np.bincount(positions[pairs["mirror"].to_numpy() == mirror], minlength=len(nodes))
                 nodes = nodes.drop_columns(name).append_column(name, pa.array(counts, pa.int32()))
             nodes = nodes.drop_columns("is_source").append_column("is_source", pc.greater(nodes["outward"], 0))
         return nodes
@@ -126,67 +111,11 @@ class Part:
 
     def vectors(self, column: str) -> np.ndarray:
         """In the order of `nodes`."""
-        matrix = matrix_of(self.table(EMBEDDINGS, [column])[column])
+        matrix = float_matrix(self.table(EMBEDDINGS, [column])[column]).astype(np.float32, copy=False)
+        require(np.isfinite(matrix).all(), "the run has vectors that are not finite")
         if len(matrix) != len(self.indexes):
             raise BusyError("the run was changed while it was being read; try again")
         return matrix
-
-
-def matrix_of(column: pa.ChunkedArray) -> np.ndarray:
-    values = pc.list_flatten(column).to_numpy().astype(np.float32, copy=False)
-    require(np.isfinite(values).all(), "the run has vectors that are not finite")
-    return values.reshape(len(column), -1 if len(column) else 1)
-
-
-class RunRanges:
-    """The tables of a run of any format by ranges. Before format 4, a range is a file of `embeddings/`.
-
-    A task can be sent this. If only Hadoop reaches the run, it is sent the files' `contents` as well.
-    """
-
-    def __init__(self, run: RunReader) -> None:
-        self._keys = run.keys
-        self._folder = run.run.folder
-        self.stored = StoredGraph(run.run, run.manifest) if run.manifest.graph else None
-        self.has_graph = run.manifest.holds(GRAPH)
-        if self.stored:
-            self.bounds = np.array(self.stored.layout.bounds)
-            return
-        names = sorted(name for name in run.table_folder(EMBEDDINGS).sizes() if name.endswith(".parquet"))
-        counts = self._folder.row_counts([f"{EMBEDDINGS}/{name}" for name in names if name[0] not in "._"])
-        self._files = [path for path, count in counts.items() if count]
-        self.bounds = starts_of([counts[path] for path in self._files])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({} if isinstance(self._folder, DirectLocation) else {"_folder": None})
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def paths(self, number: int, tables: Iterable[str]) -> list[str]:
-        if self.stored:
-            return [path for table in tables for path in self.stored.paths(table, number)]
-        return [self._files[number]]
-
-    def read(
-        self, number: int, table: str, columns: Sequence[str] | None, contents: Mapping[str, bytes] | None = None
-    ) -> pa.Table:
-        if table == GRAPH and not self.has_graph:
-            return NO_ROWS
-        if self.stored:
-            return self.stored.read(table, number, columns, contents)
-        path = self._files[number]
-        try:
-            file = pq.ParquetFile(pa.BufferReader(contents[path] if contents else (self._folder / path).read()))
-            rows = file.read(self._keys if table == NODES else columns)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"a file of the run, {path}, is damaged: {error}") from None
-        if table != NODES:
-            return rows
-        none = np.zeros(len(rows), np.int32)
-        added = {"index": np.arange(*self.bounds[number : number + 2], dtype=np.int32)}
-        added |= dict.fromkeys(["is_source", "retained"], none.astype(bool))
-        return pa.table(dict(zip(self._keys, rows.columns, strict=True)) | added | {"outward": none, "inward": none})
 
 
 class Need(NamedTuple):
@@ -200,6 +129,7 @@ class Need(NamedTuple):
 
 NODES_ALONE = Need()
 WITH_GRAPH = Need((NODES, GRAPH))
+WITH_VECTORS = Need((NODES, EMBEDDINGS))
 
 
 @dataclass
@@ -311,10 +241,6 @@ class LocalWorkers(Workers):
         self._nodes: dict[int, pa.Table] = {}
         self._graph: dict[int, pa.Table] = {}  # of the latest range, which is often the only one
 
-    @classmethod
-    def of(cls, ranges: RunRanges, threads: int) -> "LocalWorkers":
-        return cls(ranges.bounds, ranges.read, threads)
-
     def map(self, work: Callable[[Part], T], need: Need = NODES_ALONE) -> list[T]:
         return list(map(work, self._parts(need)))
 
@@ -417,12 +343,15 @@ def indexes_of(nodes: ByType, ids: pa.ChunkedArray, types: pa.ChunkedArray) -> p
     return found
 
 
+def range_numbers(table: pa.Table, bounds: np.ndarray) -> np.ndarray:
+    """Of each row's `index`. A row with none gets the number after the last range's."""
+    return np.searchsorted(bounds, table["index"].fill_null(int(bounds[-1])).to_numpy(), "right") - 1
+
+
 def _by_range(table: pa.Table, bounds: np.ndarray) -> list[pa.Table]:
-    """The last has the rows with no index."""
-    numbers = np.searchsorted(bounds, table["index"].fill_null(int(bounds[-1])).to_numpy(), "right") - 1
-    ends = np.cumsum(np.bincount(numbers, minlength=len(bounds)))
+    numbers = range_numbers(table, bounds)
     ordered = table.take(np.argsort(numbers.astype(np.uint32), kind="stable"))
-    return [ordered[first:stop] for first, stop in zip([0, *ends[:-1]], ends, strict=True)]
+    return [ordered[first:stop] for first, stop in pairwise(starts_of(np.bincount(numbers, minlength=len(bounds))))]
 
 
 class RangeSize(NamedTuple):
@@ -502,8 +431,8 @@ class Census:
 
     def named(self, ids: Lookup, indexes: np.ndarray) -> tuple[pa.Array, pa.Array]:
         """The ids and the types of some nodes, from a table of `id_rows`. Both are null for -1."""
-        distinct, places = np.unique(indexes, return_inverse=True)
-        texts = ids.fetch(distinct).lists().as_bytes().cast(pa.string()).take(pa.array(places, mask=indexes < 0))
+        distinct, positions = np.unique(indexes, return_inverse=True)
+        texts = ids.fetch(distinct).lists().as_bytes().cast(pa.string()).take(pa.array(positions, mask=indexes < 0))
         types = pa.array(self.types, pa.string()).take(pa.array(self.type_numbers(indexes), mask=indexes < 0))
         return texts.cast(self.id_type), types
 

@@ -42,7 +42,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Log:
-    """What a run's events say. A kind's number is its place in `kinds`."""
+    """What a run's events say. A kind's number is its position in `kinds`."""
 
     shape: Shape
     ordered: bool = False  # there are times
@@ -113,11 +113,7 @@ TRAITS = (
     "time_ago",
     *(f"kind_{number}" for number in range(8)),
 )
-(
-    ANY, EVENTS, LAST, FAST, SLOW, FRESH, TARGET, NEGATIVE, STRENGTH, INBOUND, ROOT, DEGREE, INVERSE, INVERSE_LOG,
-    VISITS_AGO, TIME_AGO, FIRST_KIND,
-) = range(LINE + 1)  # fmt: skip
-COUNTED_KINDS = len(TRAITS) - FIRST_KIND
+COUNTED_KINDS = len(TRAITS) - LINE
 
 HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # of a source's part in a target's popularity, in usual ages
 # What is counted of a target. Each source counts once, however many events it has with the target.
@@ -143,7 +139,7 @@ class Columns(NamedTuple):
 
     paths: np.ndarray  # weight * LINE + emphasis
     means: np.ndarray  # emphases; -1 for the source's own vector
-    own: np.ndarray  # places in TRAITS
+    own: np.ndarray  # positions in TRAITS
     counts: np.ndarray  # in COUNTS
     source: np.ndarray  # in SOURCE_FACTS
 
@@ -218,19 +214,19 @@ class Features:
 
     @property
     def of_vectors(self) -> list[int]:
-        """The places of those that the trained vectors give."""
-        return [place for place, name in enumerate(self.names) if name.startswith("vector~")]
+        """The positions of those that the trained vectors give."""
+        return [position for position, name in enumerate(self.names) if name.startswith("vector~")]
 
     @cached_property
     def columns(self) -> Columns:
-        places = (
+        positions = (
             [WEIGHTS.index(weight) * LINE + TRAITS.index(emphasis) for weight, emphasis in self.paths],
             [-1 if name == "self" else TRAITS.index(name) for name in self.means],
             [TRAITS.index(name) for name in self.own],
             [COUNTS.index(name) for name in self.counts],
             [SOURCE_FACTS.index(name) for name in self.source],
         )
-        return Columns(*(np.array(each, np.int64) for each in places))
+        return Columns(*(np.array(each, np.int64) for each in positions))
 
     @property
     def _kinds(self) -> list[str]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from psembed.pipeline.ranges import Fetched, Lists
-from psembed.pipeline.recommend import ANY, COUNTS, ONE, SHARE, SHARE_SQUARED, TRAITS, WEIGHTS, Columns
-from psembed.pipeline.recommend.histories import Tastes
+from psembed.pipeline.recommend import COUNTS, ONE, SHARE, SHARE_SQUARED, TRAITS, WEIGHTS, Columns
+from psembed.pipeline.recommend.histories import ANY, Tastes
 from psembed.pipeline.recommend.search import cell_of, highest, is_marked, key_of, node_of, table_size
 from psembed.pipeline.recommend.targets import WEIGHT_OF
 from psembed.psserver.kernels import inline, kernel
@@ -137,13 +137,13 @@ def find(
                 row = np.int64(rows[visited[step]])
                 step += np.uint64(1)
                 if row >= 0:
-                    place = row * _WEIGHTS * LINE
+                    offset = row * _WEIGHTS * LINE
                     packed = records[e, 1]
                     for weight in range(4):
-                        add_row(sums, place + weight * LINE, _weight(packed, weight), tastes.traits, n * _TRAITS, LINE)
+                        add_row(sums, offset + weight * LINE, _weight(packed, weight), tastes.traits, n * _TRAITS, LINE)
                     square = _weight(packed, SHARE) * _weight(packed, SHARE)
-                    add_row(sums, place + SHARE_SQUARED * LINE, square, tastes.traits, n * _TRAITS, LINE)
-                    add_row(sums, place + ONE * LINE, np.float32(1), tastes.traits, n * _TRAITS, LINE)
+                    add_row(sums, offset + SHARE_SQUARED * LINE, square, tastes.traits, n * _TRAITS, LINE)
+                    add_row(sums, offset + ONE * LINE, np.float32(1), tastes.traits, n * _TRAITS, LINE)
         for row in range(at - base):
             for column in range(len(paths)):
                 found[base + row, column] = sums[row, np.uint64(paths[column])]
@@ -161,7 +161,7 @@ def _offer(
     at: int,
     base: int,
 ) -> int:
-    """Make a node the candidate `at` if it may be one and is none yet. Returns the next free place."""
+    """Make a node the candidate `at` if it may be one and is none yet. Returns the next free position."""
     cell = cell_of(cells, size, node)
     if cells[cell] < 0:
         rows[cell] = _REACHED
@@ -300,25 +300,25 @@ def strongest(tastes: Tastes, related: Fetched, picks: Lists, mix: np.ndarray, e
     reasons = np.full(len(picks.values), -1, np.int32)
     strengths = np.zeros(len(reasons), np.float32)
     cells = np.empty(table_size(len(reasons)), np.int32)
-    places = np.empty(len(cells), np.int64)
+    positions = np.empty(len(cells), np.int64)
     for u in range(len(tastes.facts)):
         size = table_size(picks.starts[u + 1] - picks.starts[u])
         cells[:size] = -1
         for n in range(picks.starts[u], picks.starts[u + 1]):
             cell = cell_of(cells, size, picks.values[n])
             cells[cell] = picks.values[n]
-            places[cell] = n
+            positions[cell] = n
         for n in range(tastes.starts[u], tastes.starts[u + 1]):
             cell = cell_of(cells, size, tastes.targets[n])
             if cells[cell] >= 0 and tastes.traits[n, ANY] > 0:
-                reasons[places[cell]] = tastes.targets[n]
-                strengths[places[cell]] = np.inf
+                reasons[positions[cell]] = tastes.targets[n]
+                strengths[positions[cell]] = np.inf
             for e in range(related.firsts[n], related.stops[n]):
                 cell = cell_of(cells, size, related.values[e, 0])
                 packed = related.values[e, 1]
                 if cells[cell] >= 0:
                     weight = mix[0] * _weight(packed, 0) + mix[2] * _weight(packed, 2) + mix[3] * _weight(packed, 3)
-                    if weight * tastes.traits[n, emphasis] > strengths[places[cell]]:
-                        strengths[places[cell]] = weight * tastes.traits[n, emphasis]
-                        reasons[places[cell]] = tastes.targets[n]
+                    if weight * tastes.traits[n, emphasis] > strengths[positions[cell]]:
+                        strengths[positions[cell]] = weight * tastes.traits[n, emphasis]
+                        reasons[positions[cell]] = tastes.targets[n]
     return reasons

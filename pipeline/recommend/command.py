@@ -15,8 +15,7 @@ from psembed.errors import InputError, require
 from psembed.pipeline.ranges import LookupSizes, RowFormat, Rows
 from psembed.pipeline.ranges.session import Session, Sink
 from psembed.pipeline.ranges.workers import (
-    EMBEDDINGS,
-    WITH_GRAPH,
+    WITH_VECTORS,
     Census,
     Need,
     NodeSet,
@@ -46,7 +45,7 @@ from psembed.pipeline.recommend.ruling import Catalogue, Ruling, Verdicts, requi
 from psembed.pipeline.recommend.stored import OpenRanker, open_ranker
 from psembed.pipeline.recommend.targets import Leaders, SideBuilder
 from psembed.pipeline.settings import LookupSettings, SessionOptions
-from psembed.runs.graph import GRAPH, NODES
+from psembed.runs.graph import EMBEDDINGS, GRAPH, NODES
 from psembed.runs.layout import RANKER
 from psembed.runs.reader import RunReader
 from psembed.spark_jobs.sources import SourceSettings
@@ -277,7 +276,7 @@ class _Judged(NamedTuple):
 class _Served(NamedTuple):
     """The sources of one part."""
 
-    places: np.ndarray  # among its nodes
+    positions: np.ndarray  # among its nodes
     indexes: np.ndarray
     ids: pa.ChunkedArray
     types: pa.ChunkedArray
@@ -294,12 +293,12 @@ def _served(part: Part, choice: Choice, events: Log) -> _Served:
             chosen = choice.sources(part.nodes, named=True) & np.isin(part.indexes, listed["index"])
         else:
             chosen = choice.sources(part.nodes, named=later is not None and np.isin(part.indexes, later["index"]))
-        places = np.flatnonzero(chosen)
-        nodes = part.nodes.take(places)
-        indexes = part.indexes[places]
+        positions = np.flatnonzero(chosen)
+        nodes = part.nodes.take(positions)
+        indexes = part.indexes[positions]
         types = nodes["type"] if "type" in nodes.column_names else pa.nulls(len(nodes), pa.string())
         later, owners = (None, indexes[:0]) if later is None else rows_of(_usable(later), indexes, "index")
-        return _Served(places, indexes, nodes["id"], types, later, owners)
+        return _Served(positions, indexes, nodes["id"], types, later, owners)
     if later is not None:
         wanted = pc.is_in(later["type"], pa.array(choice.source_types, pa.string()))
         later = later.filter(pc.and_not(wanted, later["mirror"]) if events.two_sided else wanted)
@@ -344,7 +343,7 @@ def _count(
         if not part.read:
             unknown = served.ids.filter(silent)
             return tally._replace(new=len(silent), strangers=len(unknown)), pc.min(unknown.cast(pa.string())).as_py()
-        degrees = (part.nodes["outward"].to_numpy() + part.nodes["inward"].to_numpy())[served.places]
+        degrees = (part.nodes["outward"].to_numpy() + part.nodes["inward"].to_numpy())[served.positions]
         left_out = len(part.given[_LISTED]) - len(silent) if options.sources else 0
         return tally._replace(edgeless=int((silent & (degrees == 0)).sum()), left_out=left_out), None
 
@@ -425,11 +424,11 @@ class _Job:
         if opened:
             leaders = opened.leaders(workers, offered, opened.ranker.recipe.searched)
         elif tally.new:
-            surveyed = LogSurvey.of(workers, WITH_GRAPH, events).log
-            leaders = SideBuilder(Recipe(), surveyed, census, WITH_GRAPH).leaders(workers, offered)
+            surveyed = LogSurvey.of(workers, events).log
+            leaders = SideBuilder(Recipe(), surveyed, census).leaders(workers, offered)
         if not opened or tally.edgeless:
             sizes = LookupSizes(record, [min(size.nodes, allowed.size) for size in census.sizes])
-            shared = workers.share(vectors, [sizes], Need((NODES, EMBEDDINGS)))
+            shared = workers.share(vectors, [sizes], WITH_VECTORS)
         if not opened and tally.usable:
             from psembed.pipeline.infer import NewNodes
 
@@ -465,7 +464,7 @@ class _Job:
 
         def vectors(own: slice) -> np.ndarray:
             return (
-                matrix()[served.places[own]]
+                matrix()[served.positions[own]]
                 if part.read
                 else np.zeros((len(types[own]), self.by_vectors.dim), np.float32)
             )

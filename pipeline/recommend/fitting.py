@@ -6,6 +6,7 @@ The run's report and `evaluate` both score here. Recall and NDCG follow the Ligh
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from psembed.pipeline.ranges import Lists
-from psembed.pipeline.ranges.workers import EMBEDDINGS, Need, Part, Scope, Workers, in_threads
-from psembed.pipeline.recommend import COUNTS, FIRST_KIND, FRESH, MANY_REPEATS, SLOW, Features, Log
+from psembed.pipeline.ranges.workers import WITH_GRAPH, WITH_VECTORS, Need, Part, Scope, Workers
+from psembed.pipeline.recommend import COUNTS, MANY_REPEATS, Features, Log
 from psembed.pipeline.recommend.histories import (
+    FIRST_KIND,
+    FRESH,
     IS_CONTEXT,
     IS_INBOUND,
     IS_TARGET,
+    SLOW,
     Events,
     Histories,
     LogSurvey,
@@ -38,17 +42,8 @@ from psembed.pipeline.recommend.ranker import (
     fixed_order,
 )
 from psembed.pipeline.recommend.search import EVERY_NODE, Index, Picks, Vectors, in_order, no_keys, sorted_lists
-from psembed.pipeline.recommend.targets import (
-    SOURCES,
-    Leaders,
-    ProfileLayout,
-    SideBuilder,
-    Spaces,
-    TargetSide,
-    side_sizes,
-)
+from psembed.pipeline.recommend.targets import SOURCES, Leaders, ProfileLayout, SideBuilder, Spaces, TargetSide
 from psembed.psserver.arrays import unit_rows
-from psembed.runs.graph import NODES
 from psembed.runs.report import (
     HistoryGroup,
     MethodScores,
@@ -58,6 +53,7 @@ from psembed.runs.report import (
     ShownPick,
     ShownSource,
 )
+from psembed.runs.storage import in_threads
 from psembed.spark_jobs.graph import HoldOutRule
 
 TOP = 20  # of the report's figures
@@ -72,9 +68,8 @@ OWN_CHANCE = 0.25  # at least, for a source's own targets
 MOST_SOURCES = 5000
 MOST_PICKS = 500_000  # of one method; so a long list makes the sample smaller
 LONGEST_HISTORY = 20_000  # events, beyond which a source is taken for a robot, and is not sampled
-KNN_DISCOUNT = (
-    0.25  # the plain cosine has 0.5, and found a fifth less on validation edges of Gowalla and MovieTweetings
-)
+# The plain cosine has 0.5, and found a fifth less on validation edges of Gowalla and MovieTweetings.
+KNN_DISCOUNT = 0.25
 
 SHOWN_SOURCES = 6
 SHOWN_EVENTS = 5
@@ -205,7 +200,7 @@ def examples_of(describer: Describer, cases: Cases, unlaunched: float, seed: int
         is_new = describer.counts(found.values[kept])[:, SOURCES] == 0
         return Examples(features, hits[kept], np.log((1 + unlaunched * is_new) / chances[kept], dtype=np.float32))
 
-    return Examples.joined(in_threads(threads, batch, range(0, max(1, len(histories.sources)), SOURCES_AT_ONCE)))
+    return Examples.joined(in_threads(batch, range(0, max(1, len(histories.sources)), SOURCES_AT_ONCE), threads))
 
 
 class FittedRanker(NamedTuple):
@@ -235,17 +230,14 @@ class RankerTrial:
         question: Question,
     ) -> "RankerTrial":
         recipe = builder.recipe
-        need = builder.need
         log = builder.log
         if log.clock:  # the present is where the hold-out begins
-            then = LogSurvey.of(workers, need, log, question.seen).log
+            then = LogSurvey.of(workers, log, question.seen).log
             log = replace(log, now=then.now, usual_age=then.usual_age, recent=then.recent) if then.clock else log
         builder = replace(builder, log=log, seen=question.seen)
-        cases = workers.fold(lambda part: held_cases(part, log, question, seed), HeldCases.plus, need)
+        cases = workers.fold(lambda part: held_cases(part, log, question, seed), HeldCases.plus, WITH_GRAPH)
         leaders = builder.leaders(workers, builder.are_targets)
-        prepared = builder.prepared(workers)
-        sizes = side_sizes(builder.census, log, recipe, layout)
-        side = workers.share(lambda part: prepared.build(part, layout, spaces), sizes, with_spaces)
+        side = builder.shared(workers, layout, spaces, with_spaces)
         known = leaders if log.content else leaders.where(leaders.sources > 0)
         offer = Offer(EVERY_NODE, known.popular(recipe.searched), known.new(recipe.newest * log.content))
 
@@ -329,7 +321,7 @@ def picks_by_paths(
         described = describer(histories.part(first, stop), barred.part(first, stop), top)
         return [best(described.candidates.lists, score(describer, described), top).lists for score in scorers.values()]
 
-    parts = in_threads(threads, batch, range(0, cases.size, SOURCES_AT_ONCE))
+    parts = in_threads(batch, range(0, cases.size, SOURCES_AT_ONCE), threads)
     picks = {name: Lists.joined(lists) for name, lists in zip(scorers, zip(*parts, strict=True), strict=True)}
     for name, lately in {"popularity": False, "recent_popularity": True}.items():
         if log.clock or not lately:
@@ -370,38 +362,33 @@ def _own_history(describer: Describer, described: Described) -> np.ndarray:
 
 def picks_by_vectors(
     workers: Workers,
-    need: Need,
     columns: tuple[str, str],
     cosine: bool,
     offered: Callable[[Part], np.ndarray],
-    sources: np.ndarray,
-    barred: Lists,
+    histories: Histories,
+    repeats: bool,
     top: int,
 ) -> Lists:
     """Exactly, in two passes: one fetches the sources' vectors, and the other takes them past every range."""
-    queries = vectors_of(workers, need, columns[0], sources)
+    wanted, positions = np.unique(histories.sources, return_inverse=True)
+
+    def fetch(part: Part) -> list[np.ndarray]:
+        own = np.isin(part.indexes, wanted)
+        return [part.vectors(columns[0])[own]] if own.any() else []
+
+    queries = np.concatenate([*chain(*workers.map(fetch, WITH_VECTORS))])[positions]
     queries = unit_rows(queries) if cosine else queries
-    barred = sorted_lists(barred)
+    barred = sorted_lists(histories.barred(repeats))
 
     def search(part: Part) -> np.ndarray:
         heaps = no_keys(len(queries), top)
-        if len(places := np.flatnonzero(offered(part))):
-            vectors = Vectors.of(part.indexes[places], part.vectors(columns[1]), places, cosine)
+        if len(positions := np.flatnonzero(offered(part))):
+            vectors = Vectors.of(part.indexes[positions], part.vectors(columns[1]), positions, cosine)
             Index(vectors).add_best(heaps, queries, barred, threads=part.scope.threads)
         return heaps
 
-    return Picks.of(workers.fold(search, lambda *heaps: np.sort(np.hstack(heaps), axis=1)[:, -top:], need)).lists
-
-
-def vectors_of(workers: Workers, need: Need, column: str, nodes: np.ndarray) -> np.ndarray:
-    """Of a bounded number of the run's nodes."""
-    wanted, places = np.unique(nodes, return_inverse=True)
-
-    def fetch(part: Part) -> np.ndarray | None:
-        own = np.isin(part.indexes, wanted)
-        return part.vectors(column)[own] if own.any() else None
-
-    return np.concatenate([rows for rows in workers.map(fetch, need) if rows is not None])[places]
+    keys = workers.fold(search, lambda *heaps: np.sort(np.hstack(heaps), axis=1)[:, -top:], WITH_VECTORS)
+    return Picks.of(keys).lists
 
 
 ORDER = "ranker", "vectors", "against", "popularity", "recent_popularity", "item_knn", "adamic_adar", "own_history"
@@ -462,11 +449,8 @@ def figures_of(
             continue
         picks = trial.picks(network, cases, repeats)
         if columns:
-            sources = cases.histories.sources
-            barred = cases.histories.barred(repeats)
-            need = Need((NODES, EMBEDDINGS))
             picks["vectors"] = picks_by_vectors(
-                trial.workers, need, columns, False, builder.are_targets, sources, barred, TOP
+                trial.workers, columns, False, builder.are_targets, cases.histories, repeats, TOP
             )
         scores = scores_of(picks, cases, candidates, TOP)
         if repeats:

@@ -12,31 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from psembed.pipeline.ranges import Lists, starts_of
-from psembed.pipeline.ranges.workers import Need, Part, Workers
-from psembed.pipeline.recommend import (
-    ANY,
-    COUNTED_KINDS,
-    DEGREE,
-    EVENTS,
-    FAST,
-    FIRST_KIND,
-    FRESH,
-    INBOUND,
-    INVERSE,
-    INVERSE_LOG,
-    LAST,
-    NEGATIVE,
-    ROOT,
-    SLOW,
-    STRENGTH,
-    TARGET,
-    TIME_AGO,
-    TRAITS,
-    VISITS_AGO,
-    Log,
-)
+from psembed.pipeline.ranges.workers import WITH_GRAPH, Part, Workers
+from psembed.pipeline.recommend import COUNTED_KINDS, TRAITS, Log
 from psembed.pipeline.recommend.search import cell_of, table_size
 from psembed.psserver.kernels import kernel
+from psembed.psserver.kernels.simd import LINE
 from psembed.runs.graph import are_disliked
 from psembed.spark_jobs.graph import HoldOutRule
 from psembed.spark_jobs.sources.times import SMALLEST_EPOCH
@@ -47,6 +27,12 @@ _ROLES = {"target": IS_TARGET, "context": IS_CONTEXT, "negative": IS_NEGATIVE}
 INBOUND_KIND = 127
 MOST_INBOUND = 100  # of a source, the latest
 
+# The positions in TRAITS.
+(
+    ANY, EVENTS, LAST, FAST, SLOW, FRESH, TARGET, NEGATIVE, STRENGTH, INBOUND, ROOT, DEGREE, INVERSE, INVERSE_LOG,
+    VISITS_AGO, TIME_AGO, FIRST_KIND,
+) = range(LINE + 1)  # fmt: skip
+
 SAMPLED_TIMES = 200_000
 MOST_OF_A_SOURCE = 50  # events, that count for the quantiles of the times
 MOST_REPEATED = 1000  # and for the share of repeats
@@ -54,7 +40,7 @@ RECENT_SHARE = 0.1
 
 
 class Events(NamedTuple):
-    """In any order. `kind` is a place in `Log.kinds`, or INBOUND_KIND."""
+    """In any order. `kind` is a position in `Log.kinds`, or INBOUND_KIND."""
 
     owner: np.ndarray  # the source's number in its batch
     target: np.ndarray
@@ -174,13 +160,13 @@ class Histories(NamedTuple):
 
 
 def rows_of(rows: pa.Table, sources: np.ndarray, column: str = "src") -> tuple[pa.Table, np.ndarray]:
-    """Those whose `column` is among the rising `sources`, and the place of each there."""
+    """Those whose `column` is among the rising `sources`, and the position of each there."""
     own = rows[column].to_numpy()
     if not len(sources):
         return rows[:0], own[:0]
-    places = np.full(sources[-1] - sources[0] + 3, -1, np.int32)
-    places[sources - sources[0] + 1] = np.arange(len(sources))
-    owners = places.take(own - (sources[0] - 1), mode="clip")
+    positions = np.full(sources[-1] - sources[0] + 3, -1, np.int32)
+    positions[sources - sources[0] + 1] = np.arange(len(sources))
+    owners = positions.take(own - (sources[0] - 1), mode="clip")
     return (rows, owners) if (owners >= 0).all() else (rows.filter(owners >= 0), owners[owners >= 0])
 
 
@@ -321,9 +307,9 @@ class LogSurvey:
     times: np.ndarray  # a sorted sample, in which no source has many
 
     @classmethod
-    def of(cls, workers: Workers, need: Need, known: Log, seen: HoldOutRule | None = None) -> "LogSurvey":
+    def of(cls, workers: Workers, known: Log, seen: HoldOutRule | None = None) -> "LogSurvey":
         """`known` has the graph's shape and its kinds of event. Perhaps only some rows are `seen`."""
-        tally = workers.fold(lambda part: _tally(part, replace(known, ordered=True), seen), _Tally.plus, need)
+        tally = workers.fold(lambda part: _tally(part, replace(known, ordered=True), seen), _Tally.plus, WITH_GRAPH)
         sources, pairs, events, repeats, weighed, logarithms = tally.sums.tolist()
         times = np.sort(tally.times)
         log = replace(

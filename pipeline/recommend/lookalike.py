@@ -15,10 +15,10 @@ from pydantic import Field
 
 from psembed.errors import require
 from psembed.pipeline.ranges.session import Session, Sink
-from psembed.pipeline.ranges.workers import EMBEDDINGS, Census, Need, Part, of_type
+from psembed.pipeline.ranges.workers import Census, Need, Part, of_type
 from psembed.pipeline.settings import SessionOptions
 from psembed.psserver.arrays import unit_rows
-from psembed.runs.graph import NODES
+from psembed.runs.graph import EMBEDDINGS, NODES
 from psembed.runs.reader import RunReader
 
 log = logging.getLogger(__name__)
@@ -92,12 +92,9 @@ def lookalike(session: Session, run: RunReader, options: LookalikeOptions, to: S
 
         def best(part: Part) -> Iterator[pa.Table]:
             offered = of_type(part.nodes, options.among or seed_type) & ~part.nodes["retained"].to_numpy()
-            if len(places := np.flatnonzero(offered & ~(are_seeds(part) & of_type(part.nodes, seed_type)))):
-                rows = (
-                    part.nodes.select(keys)
-                    .take(places)
-                    .append_column("score", [whole_vectors(part)[places] @ direction])
-                )
+            if len(positions := np.flatnonzero(offered & ~(are_seeds(part) & of_type(part.nodes, seed_type)))):
+                scores = whole_vectors(part)[positions] @ direction
+                rows = part.nodes.select(keys).take(positions).append_column("score", [scores])
                 yield rows.sort_by([("score", "descending"), ("id", "ascending")])[:top]
 
         schema = pa.schema({"id": census.id_type, "type": pa.string(), "score": pa.float32()})

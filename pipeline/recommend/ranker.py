@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from psembed.pipeline.ranges import Fetched, Lists
-from psembed.pipeline.recommend import ANY, FAST, INVERSE, INVERSE_LOG, SLOW, Features, Log, Recipe
+from psembed.pipeline.recommend import Features, Log, Recipe
 from psembed.pipeline.recommend import candidates as kernels
 from psembed.pipeline.recommend.candidates import Candidates, Selectors
-from psembed.pipeline.recommend.histories import Histories, Tastes, tastes_of
+from psembed.pipeline.recommend.histories import ANY, FAST, INVERSE, INVERSE_LOG, SLOW, Histories, Tastes, tastes_of
 from psembed.pipeline.recommend.search import (
     EVERY_NODE,
     NOTHING,
@@ -167,7 +167,7 @@ class Describer:
         sources = len(tastes.facts)
         paths = np.bincount(Lists(tastes.starts, tastes.targets).owners, related.stops - related.firsts, sources)
         searches = [np.flatnonzero((paths < self.recipe.few_paths) | offer.narrow), np.arange(sources)]
-        means = [place for place, name in enumerate(self.features.means) if name in ("any", "fast", "self")]
+        means = [number for number, name in enumerate(self.features.means) if name in ("any", "fast", "self")]
         heaps = [no_keys(sources, 0)]
         for space, (own, searching) in enumerate(zip(queries, searches, strict=False)):
             if len(searching):

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from psembed.pipeline.ranges import ArrayLookup, Lists, Lookup
-from psembed.pipeline.ranges.workers import Census, in_threads, of_type
-from psembed.pipeline.recommend import TARGET, Log, Shape
-from psembed.pipeline.recommend.histories import IS_CONTEXT, IS_INBOUND, Events, Histories, roles_of
+from psembed.pipeline.ranges.workers import Census, of_type
+from psembed.pipeline.recommend import Log, Shape
+from psembed.pipeline.recommend.histories import IS_CONTEXT, IS_INBOUND, TARGET, Events, Histories, roles_of
 from psembed.pipeline.recommend.ranker import SOURCES_AT_ONCE, Described, Describer, Offer, RankerNetwork, best
 from psembed.pipeline.recommend.ruling import Ruling
 from psembed.pipeline.recommend.search import (
@@ -27,6 +27,7 @@ from psembed.pipeline.recommend.search import (
 )
 from psembed.psserver.arrays import unit_rows
 from psembed.runs.reader import RunReader
+from psembed.runs.storage import in_threads
 
 if TYPE_CHECKING:
     from psembed.pipeline.infer import NewNodes
@@ -265,7 +266,7 @@ class Recommender:
             return np.arange(first, first + len(own.sources)), found
 
         count = len(histories.sources)
-        return _in_order_of_sources(in_threads(self.threads, batch, range(0, count, step)), count)
+        return _in_order_of_sources(in_threads(batch, range(0, count, step), self.threads), count)
 
     def _queries(self, sources: Sources, later: Events, wanted: np.ndarray) -> np.ndarray:
         """Later events move a source's vector towards the one that they alone give, by their share of its events."""

@@ -138,14 +138,14 @@ def as_rules(given: GivenRules) -> Rules:
 
 
 def described(problems: Sequence[Any]) -> str:
-    """The first of pydantic's errors, with the place and the value."""
+    """The first of pydantic's errors, with the key and the value."""
     problem = problems[0]
-    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in problem["loc"]).lstrip(".")
+    key = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in problem["loc"]).lstrip(".")
     if problem["type"] in ("extra_forbidden", "missing"):
-        return f"{place} is {'missing' if problem['type'] == 'missing' else 'not a known key'}"
+        return f"{key} is {'missing' if problem['type'] == 'missing' else 'not a known key'}"
     message = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
     message = message[0].lower() + message[1:]
-    return f"{place} is {problem['input']!r:.80}: {message}" if place else message
+    return f"{key} is {problem['input']!r:.80}: {message}" if key else message
 
 
 def _read(path: str) -> Any:

@@ -159,10 +159,10 @@ class Catalogue:
         """The row of each of the rising `nodes`, or -1. The rows have these `indexes` and `ids`."""
         rows = np.flatnonzero(indexes.is_valid())
         known = indexes.drop_null().to_numpy()
-        places = np.searchsorted(nodes, known)
+        positions = np.searchsorted(nodes, known)
         found = np.full(len(nodes), -1, np.int32)
-        found[places] = rows
-        for row in rows[found[places] != rows][:1]:
+        found[positions] = rows
+        for row in rows[found[positions] != rows][:1]:
             raise InputError(f"{self.name} has several rows for the id {ids[int(row)].as_py()[:60]!r}; keep one")
         return found
 
@@ -266,7 +266,7 @@ class Ruling:
 
         def boosted(found: Lists, scores: np.ndarray) -> Picks:
             picks = best(found, scores, max(1, int(found.sizes.max())))
-            factors = self._verdicts.factors[self._places(picks.targets)]
+            factors = self._verdicts.factors[self._positions(picks.targets)]
             return _sorted(picks.lists.owners, picks.targets, picks.scores + np.log(factors), len(found.sizes))
 
         usual = boosted(described.candidates.lists, scores)
@@ -277,7 +277,7 @@ class Ruling:
             else:
                 again, scores = scored(sources, offer, [*further, self._offer(subset, describer)])
                 picks = boosted(again.candidates.lists, scores)
-            return picks.where(subset.members[self._places(picks.targets)])
+            return picks.where(subset.members[self._positions(picks.targets)])
 
         return described, self._arranged(ranking, count, top)
 
@@ -300,15 +300,15 @@ class Ruling:
         return self._arranged(ranking, count, top)
 
     def by_popularity(self, barred: Lists, top: int) -> Picks:
-        """The `barred` lists are sorted. A boost divides a place in that order."""
+        """The `barred` lists are sorted. A boost divides a position in that order."""
         order, merits = self._boosted_popular
 
         def ranking(sources: np.ndarray, subset: Subset) -> Picks:
-            places = order if subset is self._whole else order[subset.members[order]]
+            positions = order if subset is self._whole else order[subset.members[order]]
             depth = self._depth(top)
-            places = places[: depth + barred.sizes.max()]
-            picks = in_order(self._verdicts.nodes[places], barred.take(sources), depth)
-            return picks._replace(scores=merits[self._places(picks.targets)])
+            positions = positions[: depth + barred.sizes.max()]
+            picks = in_order(self._verdicts.nodes[positions], barred.take(sources), depth)
+            return picks._replace(scores=merits[self._positions(picks.targets)])
 
         picks = self._arranged(ranking, len(barred.sizes), top)
         return picks._replace(scores=np.full_like(picks.scores, np.nan))
@@ -324,22 +324,22 @@ class Ruling:
                 for full, sources in waiting.items():
                     subset = self._with_room(stage, full)
                     picks = ranking(np.array(sources), subset) if subset.size else Picks.none(len(sources))
-                    places = self._places(picks.targets)
+                    positions = self._positions(picks.targets)
                     for source, first, stop in zip(sources, picks.starts, picks.starts[1:], strict=False):
-                        own = places[first:stop]
+                        own = positions[first:stop]
                         done = lists[source].fill(own, picks.scores[first:stop], self._verdicts.keys, stage, quota)
                         if not done and len(own) >= top:
                             short[lists[source].full_values()].append(source)
                 waiting = short
         owners = np.arange(count).repeat([len(one.scores) for one in lists])
-        places = np.array([place for one in lists for place in one.scores], np.int64)
+        positions = np.array([position for one in lists for position in one.scores], np.int64)
         scores = np.array([score for one in lists for score in one.scores.values()])
-        return _sorted(owners, self._verdicts.nodes[places], scores, count)
+        return _sorted(owners, self._verdicts.nodes[positions], scores, count)
 
     def _depth(self, top: int) -> int:
         return max(top, min(CAPPED_DEPTH * top, self._whole.size)) if self._rules.caps else top
 
-    def _places(self, targets: np.ndarray) -> np.ndarray:
+    def _positions(self, targets: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._verdicts.nodes, targets)
 
     def _with_room(self, subset: Subset, full: _Full) -> Subset:
@@ -364,19 +364,19 @@ class Ruling:
 
     @cached_property
     def _popular(self) -> np.ndarray:
-        """The places of all the allowed nodes. Those that are not among the leaders come last."""
+        """The positions of all the allowed nodes. Those that are not among the leaders come last."""
         nodes = self._verdicts.nodes
         leaders = self._leaders()
-        places = np.full(max(nodes.max(initial=0), leaders.max(initial=0)) + 1, -1, np.int32)
-        places[nodes] = np.arange(len(nodes))
-        leading = places[leaders]
-        places[leaders] = -1
-        order = np.concatenate([leading, places[nodes]])
+        positions = np.full(max(nodes.max(initial=0), leaders.max(initial=0)) + 1, -1, np.int32)
+        positions[nodes] = np.arange(len(nodes))
+        leading = positions[leaders]
+        positions[leaders] = -1
+        order = np.concatenate([leading, positions[nodes]])
         return order[order >= 0]
 
     @cached_property
     def _boosted_popular(self) -> tuple[np.ndarray, np.ndarray]:
-        """The places in their order, and a score for each place that gives that order."""
+        """The positions in their order, and a score for each position that gives that order."""
         order = self._popular
         order = order[np.argsort(np.arange(1, len(order) + 1) / self._verdicts.factors[order], kind="stable")]
         merits = np.empty(len(order), np.float32)
@@ -385,7 +385,7 @@ class Ruling:
 
 
 class _Filling:
-    """One source's list. `scores` has its picks, by their places among the allowed nodes."""
+    """One source's list. `scores` has its picks, by their positions among the allowed nodes."""
 
     def __init__(self, mosts: list[int], top: int) -> None:
         self.scores: dict[int, float] = {}
@@ -393,15 +393,15 @@ class _Filling:
         self._top = top
         self._counts = Counter[tuple[int, int]]()
 
-    def fill(self, places: np.ndarray, scores: np.ndarray, keys: np.ndarray, stage: Subset, quota: int) -> bool:
+    def fill(self, positions: np.ndarray, scores: np.ndarray, keys: np.ndarray, stage: Subset, quota: int) -> bool:
         """Add candidates until `quota` of the picks are of the `stage`, or the list is full. Returns whether so."""
-        lacking = min(quota - sum(stage.members[place] for place in self.scores), self._top - len(self.scores))
-        for place, score, own in zip(places.tolist(), scores.tolist(), keys[places].tolist(), strict=True):
+        lacking = min(quota - sum(stage.members[position] for position in self.scores), self._top - len(self.scores))
+        for position, score, own in zip(positions.tolist(), scores.tolist(), keys[positions].tolist(), strict=True):
             if lacking <= 0:
                 break
             values = [value for value in enumerate(own) if value[1] != NO_VALUE]
-            if place not in self.scores and all(self._counts[value] < self._mosts[value[0]] for value in values):
-                self.scores[place] = score
+            if position not in self.scores and all(self._counts[value] < self._mosts[value[0]] for value in values):
+                self.scores[position] = score
                 self._counts.update(values)
                 lacking -= 1
         return lacking <= 0

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psembed.pipeline.ranges import Lists, starts_of
-from psembed.pipeline.ranges.workers import in_threads
 from psembed.psserver.kernels import inline, kernel
 from psembed.psserver.kernels.simd import LANES, TILE, product, transpose8
+from psembed.runs.storage import in_threads
 
 _MIX, _UNMIX = 0x9E3779B1, 0x0E8B2F51  # inverses modulo 2**32
 _LOW = 0xFFFFFFFF
@@ -154,8 +154,8 @@ class Picks(NamedTuple):
         return Picks(*self.lists.where(kept), self.scores[kept])
 
     def take(self, sources: np.ndarray) -> "Picks":
-        starts, places = self.lists.holding(np.arange(len(self.targets))).take(sources)
-        return Picks(starts, self.targets[places], self.scores[places])
+        starts, positions = self.lists.holding(np.arange(len(self.targets))).take(sources)
+        return Picks(starts, self.targets[positions], self.scores[positions])
 
 
 def no_keys(queries: int, top: int) -> np.ndarray:
@@ -187,8 +187,8 @@ class Vectors(NamedTuple):
         values.flags.writeable = False  # numba compiles a kernel for each case
         return cls(nodes.astype(np.int32), rows.astype(np.int64), scales, values)
 
-    def take(self, places: np.ndarray) -> np.ndarray:
-        return self.values[self.rows[places]] * self.scales[places, None]
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return self.values[self.rows[positions]] * self.scales[positions, None]
 
 
 class Index:
@@ -213,7 +213,7 @@ class Index:
             own = slice(first, first + QUERIES_AT_ONCE)
             self._add_best(heaps[own], queries[own], barred.part(own.start, own.stop), allowed)
 
-        in_threads(threads, search, range(0, len(queries), QUERIES_AT_ONCE))
+        in_threads(search, range(0, len(queries), QUERIES_AT_ONCE), threads)
 
     def tune(self, queries: np.ndarray, barred: Lists, top: int, recall: float) -> None:
         """Spend more on a search until these queries reach `recall`. If nothing does, stay exact.
@@ -252,14 +252,14 @@ class Index:
         """A query for which the index lists too few is searched exactly."""
         count = self._spare * max(heaps.shape[1], 10)
         if self._lists is None or count > MOST_LISTED:
-            _scan(queries, self.vectors, _EVERY_PLACE, barred, allowed, heaps)
+            _scan(queries, self.vectors, _EVERY_POSITION, barred, allowed, heaps)
             return
         before = heaps.copy()
         listed = self._lists.search(_even(queries), count)[1]
         short = np.flatnonzero(_rescore(queries, self.vectors, listed, barred, allowed, heaps) < 2 * heaps.shape[1])
         if len(short):
             own = before[short]
-            _scan(queries[short], self.vectors, _EVERY_PLACE, barred.take(short), allowed, own)
+            _scan(queries[short], self.vectors, _EVERY_POSITION, barred.take(short), allowed, own)
             heaps[short] = own
 
     def _build(self) -> Any:
@@ -270,12 +270,12 @@ class Index:
         count = min(math.isqrt(size), size // ROWS_A_CENTROID)
         lists = faiss.index_factory(dim, f"IVF{count},PQ{dim // 2}x4fsr", faiss.METRIC_INNER_PRODUCT)
         lists.train(_even(self.vectors.take(np.random.default_rng(0).permutation(size)[: ROWS_A_CENTROID * count])))
-        for places in np.array_split(np.arange(size), size // 65536 + 1):
-            lists.add(_even(self.vectors.take(places)))
+        for positions in np.array_split(np.arange(size), size // 65536 + 1):
+            lists.add(_even(self.vectors.take(positions)))
         return lists
 
 
-_EVERY_PLACE = np.full(1, -1)
+_EVERY_POSITION = np.full(1, -1)
 
 
 def _share_found(found: np.ndarray, exact: np.ndarray) -> float:
@@ -304,7 +304,7 @@ def in_order(nodes: np.ndarray, barred: Lists, top: int) -> Picks:
 def _rescore(
     queries: np.ndarray, vectors: Vectors, listed: np.ndarray, barred: Lists, allowed: np.ndarray, heaps: np.ndarray
 ) -> np.ndarray:
-    """Returns, for each query, how many of its `listed` places it may get, at least."""
+    """Returns, for each query, how many of its `listed` positions it may get, at least."""
     counts = np.zeros(len(queries), np.int64)
     for q in range(len(queries)):
         own = Lists(barred.starts[q : q + 2], barred.values)
@@ -319,11 +319,11 @@ def _rescore(
 
 @kernel
 def _scan(
-    queries: np.ndarray, vectors: Vectors, places: np.ndarray, barred: Lists, allowed: np.ndarray, heaps: np.ndarray
+    queries: np.ndarray, vectors: Vectors, positions: np.ndarray, barred: Lists, allowed: np.ndarray, heaps: np.ndarray
 ) -> None:
-    """Over the vectors at `places`, or all if that is [-1]."""
-    every = len(places) == 1 and places[0] < 0
-    count = len(vectors.nodes) if every else len(places)
+    """Over the vectors at `positions`, or all if that is [-1]."""
+    every = len(positions) == 1 and positions[0] < 0
+    count = len(vectors.nodes) if every else len(positions)
     dim = queries.shape[1]
     padded = np.zeros(((len(queries) + TILE - 1) // TILE * TILE, dim), np.float32)
     least = np.empty(len(queries), np.float32)
@@ -339,11 +339,11 @@ def _scan(
     while n < count:
         filled = 0
         while n < count and filled < PANEL:
-            place = n if every else places[n]
+            position = n if every else positions[n]
             n += 1
-            if is_marked(allowed, vectors.nodes[place]):
-                nodes[filled], scales[filled] = vectors.nodes[place], vectors.scales[place]
-                row = np.uint64(vectors.rows[place])
+            if is_marked(allowed, vectors.nodes[position]):
+                nodes[filled], scales[filled] = vectors.nodes[position], vectors.scales[position]
+                row = np.uint64(vectors.rows[position])
                 for k in range(np.uint64(dim)):
                     block[np.uint64(filled), k] = vectors.values[row, k]
                 filled += 1

@@ -22,7 +22,7 @@ from psembed.pipeline.features import WIDTH
 from psembed.pipeline.features.spark import NodeFeatures
 from psembed.pipeline.job import Context
 from psembed.pipeline.ranges.spark import Bundled, RunningWorkers
-from psembed.pipeline.ranges.workers import EMBEDDINGS, NO_ROWS, WITH_GRAPH, Census, Need, Part, Read, Workers
+from psembed.pipeline.ranges.workers import WITH_GRAPH, Census, Need, Part, Read, Workers
 from psembed.pipeline.recommend import MANY_REPEATS, Features, Log, Recipe, Shape
 from psembed.pipeline.recommend.fitting import (
     MOST_CASES,
@@ -48,12 +48,12 @@ from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder
 from psembed.pipeline.refresh import gates
 from psembed.pipeline.refresh.previous_run import PreviousRun
 from psembed.pipeline.refresh.spark import new_pairs
-from psembed.runs.graph import GRAPH, NODES, files_by_range
+from psembed.runs.graph import EMBEDDINGS, GRAPH, NO_ROWS, NODES, files_by_range
 from psembed.runs.layout import RANKER, Run
 from psembed.runs.manifest import GraphLayout, Record
 from psembed.runs.report import RankerFigures, Report
 from psembed.spark_jobs.engine.bundles import Received
-from psembed.spark_jobs.engine.parquet import FileGroups, parquet_names, read_parquet, write_tables
+from psembed.spark_jobs.engine.parquet import FileGroups, read_parquet, write_tables
 from psembed.spark_jobs.graph import HoldOutRule, links_in_order
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.holdout import After, Listed
@@ -232,7 +232,7 @@ class RankerPlan:
                 earlier = Ranker.load(warm.run.folder / RANKER)
 
         def plan(workers: Workers) -> RankerPlan:
-            survey = LogSurvey.of(workers, WITH_GRAPH, known)
+            survey = LogSurvey.of(workers, known)
             fixed = Ranker(Recipe(), survey.log, layout, fixed_order(Features(survey.log)))
             spans = earlier_questions(survey)
             enough = min(ENOUGH_FRESH, ENOUGH_FRESH_SHARE * survey.sources)
@@ -257,7 +257,7 @@ class RankerPlan:
             assert self.rule
             ranker = self.ranker
             census = Census.of(workers)
-            builder = SideBuilder(ranker.recipe, ranker.log, census, WITH_GRAPH)
+            builder = SideBuilder(ranker.recipe, ranker.log, census)
 
             def trial_of(question: Question, blind: bool) -> RankerTrial:
                 spaces = partial(_spaces, ranker.layout, None if blind else pair[1])
@@ -296,17 +296,13 @@ def store_ranker(
     spark = context.spark
     ranker = fitted.ranker.opened()
     column = _pair(model)[1]
-    groups: list[list[str]] = [[] for _ in layout.bounds[1:]]
-    for table in NODES, GRAPH, EMBEDDINGS:
-        for number, paths in files_by_range(
-            (f"{table}/{name}" for name in parquet_names(run.folder / table)), table
-        ).items():
-            groups[number] += paths
+    paths = files_by_range(run.folder.sizes(), NODES, GRAPH, EMBEDDINGS)
+    groups = [paths.get(number, []) for number in range(len(layout.bounds) - 1)]
     files, bundles = FileGroups.of(spark, run.folder, groups)
     ranges = Bundled(np.array(layout.bounds), lambda _: bundles, lambda received: partial(_stored, files, received))
 
     def plan(workers: Workers) -> Callable[[Part], Iterator[pa.Table]]:
-        builder = SideBuilder(ranker.recipe, ranker.log, Census.of(workers), WITH_GRAPH).prepared(workers)
+        builder = SideBuilder(ranker.recipe, ranker.log, Census.of(workers)).prepared(workers)
         spaces = partial(_spaces, ranker.layout, column)
         return lambda part: iter([target_table(*builder.build(part, ranker.layout, spaces))])
 
@@ -360,12 +356,12 @@ def _codes(features: NodeFeatures | None, nodes: DataFrame) -> dict[str, DataFra
     return {_CODES: features.codes.select("key", "code").join(nodes, "key").select("index", "code")} if features else {}
 
 
-def _spaces(layout: ProfileLayout, column: str | None, part: Part, places: np.ndarray) -> list[np.ndarray]:
+def _spaces(layout: ProfileLayout, column: str | None, part: Part, positions: np.ndarray) -> list[np.ndarray]:
     """The directions of a `column`, without its last dimension, which is popularity. Then any codes."""
-    spaces = [np.zeros((len(places), dim), np.float32) for dim in layout.dims]
-    if column and len(places):
-        spaces[0] = part.vectors(column)[places, :-1]
+    spaces = [np.zeros((len(positions), dim), np.float32) for dim in layout.dims]
+    if column and len(positions):
+        spaces[0] = part.vectors(column)[positions, :-1]
     if len(spaces) > 1 and len(codes := part.table(_CODES)):
-        _, own, given = np.intersect1d(part.indexes[places], codes["index"].to_numpy(), return_indices=True)
+        _, own, given = np.intersect1d(part.indexes[positions], codes["index"].to_numpy(), return_indices=True)
         spaces[1][own] = binary_matrix(codes["code"])[given]
     return spaces

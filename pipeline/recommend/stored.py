@@ -17,7 +17,7 @@ from pydantic import FiniteFloat, model_validator
 from psembed.errors import require
 from psembed.pipeline.ranges import Lists, RowFormat, Rows
 from psembed.pipeline.ranges.session import Session
-from psembed.pipeline.ranges.workers import EMBEDDINGS, WITH_GRAPH, Census, Need, Part, Scope, Shared, Workers
+from psembed.pipeline.ranges.workers import Census, Need, Part, Scope, Shared, Workers
 from psembed.pipeline.recommend import Features, Log, Recipe, Shape
 from psembed.pipeline.recommend.fitting import Question, RankerTrial
 from psembed.pipeline.recommend.histories import LogSurvey
@@ -31,7 +31,7 @@ from psembed.pipeline.recommend.targets import (
     counts_of,
     side_sizes,
 )
-from psembed.runs.graph import NODES
+from psembed.runs.graph import EMBEDDINGS, NODES
 from psembed.runs.layout import CODES, RANKER
 from psembed.runs.manifest import Record
 from psembed.runs.reader import RunReader
@@ -186,25 +186,23 @@ def open_ranker(session: Session, workers: Workers, run: RunReader, census: Cens
     column = run.pair[1]
     need = Need((NODES, EMBEDDINGS), {CODES: workers.indexed(session.stored(run, CODES))} if coded else {})
 
-    def spaces(part: Part, places: np.ndarray) -> list[np.ndarray]:
+    def spaces(part: Part, positions: np.ndarray) -> list[np.ndarray]:
         directions = part.vectors(column)[:, :-1]
         if not coded:
-            return [directions[places]]
+            return [directions[positions]]
         given = part.given[CODES]
         codes = np.zeros((len(directions), _CODE.width), np.float32)
         codes[np.searchsorted(part.indexes, given["index"].to_numpy())] = Lists.of_bytes(given["content"], _CODE).values
-        return [directions[places], codes[places]]
+        return [directions[positions], codes[positions]]
 
     layout = ProfileLayout((run.dim - 1, _CODE.width)[: 1 + coded])
     known = Log(_First.load(run.table_folder(RANKER)).shape, content=coded)
-    builder = SideBuilder(Recipe(), LogSurvey.of(workers, WITH_GRAPH, known).log, census, WITH_GRAPH)
+    builder = SideBuilder(Recipe(), LogSurvey.of(workers, known).log, census)
     features = Features(builder.log)
     ignored = [
         number for number, name in enumerate(features.names) if re.search(_OF_ORDER, name) and builder.log.two_sided
     ]
     trial = RankerTrial.of(workers, builder, layout, spaces, need, 0, Question(tested_share=0))
     network = trial.fit(0, ignored=ignored).network or fixed_order(features)
-    prepared = builder.prepared(workers)
-    sizes = side_sizes(census, builder.log, builder.recipe, layout)
-    side = workers.share(lambda part: prepared.build(part, layout, spaces), sizes, need)
+    side = builder.shared(workers, layout, spaces, need)
     return OpenRanker(Ranker(builder.recipe, builder.log, layout, network), side)

@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from psembed.pipeline.ranges import Fetched, Lists, Lookup, LookupSizes, RowFormat, Rows
-from psembed.pipeline.ranges.workers import Census, Need, Part, Shared, Workers, in_threads
+from psembed.pipeline.ranges.workers import WITH_GRAPH, Census, Need, Part, Shared, Workers
 from psembed.pipeline.recommend import AFTER, BEFORE, COUNTED_KINDS, COUNTS, HALF_LIVES, SHARE, WALK, Log, Recipe
 from psembed.pipeline.recommend.histories import IS_CONTEXT, IS_NEGATIVE, IS_TARGET, Events, Histories, rows_of
 from psembed.pipeline.recommend.search import cell_of, highest, key_of, node_of, scrambled, table_size
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.kernels import inline, kernel
 from psembed.psserver.kernels.simd import LINE
+from psembed.runs.storage import in_threads
 from psembed.spark_jobs.graph import HoldOutRule
 
 # A stored weight is one byte, on a scale of twelve steps to a doubling.
@@ -34,7 +35,7 @@ LISTED = RowFormat(np.int32, 3)
 RELATED = RowFormat(np.int32, 2)
 SOURCES_AT_ONCE = 16_384  # whose listed events one thread has fetched
 
-# For some of a range's nodes, by their places in it: a matrix for each space.
+# For some of a range's nodes, by their positions in it: a matrix for each space.
 Spaces = Callable[[Part, np.ndarray], list[np.ndarray]]
 
 
@@ -192,7 +193,7 @@ def _relate(
     cells, slots, reached = np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.int32)
     sums = np.empty((0, 5), np.float32)
     keys = np.empty(0, np.int64)
-    places = np.empty(MOST_OCCURRENCES, np.int64)
+    positions = np.empty(MOST_OCCURRENCES, np.int64)
     for m in range(len(targets)):
         first = sampled.starts[m]
         stop = sampled.starts[m + 1]
@@ -216,13 +217,13 @@ def _relate(
             found = 0
             for n in range(begin, end):
                 if events[n, 0] == targets[m]:
-                    places[found] = n
+                    positions[found] = n
                     found += 1
                     if found == MOST_OCCURRENCES:
                         break
-            last[m] += found > 0 and events[places[0], 1] < 2
+            last[m] += found > 0 and events[positions[0], 1] < 2
             for occurrence in range(max(found, 1)):
-                at = places[occurrence] if found else begin
+                at = positions[occurrence] if found else begin
                 low = max(begin, min(at - window // 2, end - window))
                 high = min(end, low + window)
                 share = np.float32(1 / max(found, 1) / max(stop - first, 1))
@@ -313,7 +314,6 @@ class SideBuilder:
     recipe: Recipe
     log: Log
     census: Census
-    need: Need
     seen: HoldOutRule | None = None
     listed: Shared | None = None
 
@@ -336,7 +336,7 @@ class SideBuilder:
         def count(part: Part) -> Leaders:
             return Leaders.of(*self.audiences(part, part.indexes[offered(part)])[:2]).cut(self.recipe.searched)
 
-        return workers.fold(count, lambda one, other: one.plus(other).cut(self.recipe.searched), self.need)
+        return workers.fold(count, lambda one, other: one.plus(other).cut(self.recipe.searched), WITH_GRAPH)
 
     def prepared(self, workers: Workers) -> "SideBuilder":
         """With the sources' listed events shared, which takes the targets' degrees."""
@@ -345,23 +345,33 @@ class SideBuilder:
         def degrees_of(part: Part) -> list[Rows]:
             return [self.audiences(part, part.indexes[self.are_targets(part)]).degrees()]
 
-        degrees = workers.share(degrees_of, [LookupSizes(DEGREE, [size.nodes for size in sizes])], self.need)
+        degrees = workers.share(degrees_of, [LookupSizes(DEGREE, [size.nodes for size in sizes])], WITH_GRAPH)
 
         def listed_of(part: Part) -> list[Rows]:
             sources = part.indexes[(part.nodes["outward"].to_numpy() > 0) | (not self.log.two_sided)]
             histories = Histories.of(sources, Events.own(*rows_of(self.rows(part), sources), self.log), self.log)
             return [listed_events(histories, part.scope.open(degrees)[0], self.recipe)]
 
-        most = workers.map(lambda part: len(part.rows), self.need)
-        return replace(self, listed=workers.share(listed_of, [LookupSizes(LISTED, most)], self.need))
+        most = workers.map(lambda part: len(part.rows), WITH_GRAPH)
+        return replace(self, listed=workers.share(listed_of, [LookupSizes(LISTED, most)], WITH_GRAPH))
+
+    def shared(
+        self, workers: Workers, layout: ProfileLayout, spaces: Spaces, need: Need, only: np.ndarray | None = None
+    ) -> Shared:
+        """The whole side, as `build` makes it. `need` is that of the graph and of `spaces`."""
+        prepared = self.prepared(workers)
+        sizes = side_sizes(self.census, self.log, self.recipe, layout)
+        if only is not None:
+            sizes[1] = sizes[1]._replace(most=np.histogram(only, workers.bounds)[0] * self.recipe.related)
+        return workers.share(lambda part: prepared.build(part, layout, spaces, only), sizes, need)
 
     def build(
         self, part: Part, layout: ProfileLayout, spaces: Spaces, only: np.ndarray | None = None
     ) -> tuple[Rows, Rows]:
         """A range's profiles and related lists. If `only` some targets' lists will be read, the others are empty."""
         assert self.listed
-        places = np.flatnonzero(self.are_targets(part))
-        audiences = self.audiences(part, part.indexes[places])
+        positions = np.flatnonzero(self.are_targets(part))
+        audiences = self.audiences(part, part.indexes[positions])
         (listed,) = part.scope.open(self.listed)
         targets, counts, sources = audiences
         if only is not None:
@@ -373,8 +383,8 @@ class SideBuilder:
             own = Audiences(targets[slice(*cut)], counts[slice(*cut)], sources.part(*cut))
             return related_lists(own, listed, self.log, self.recipe).lists
 
-        related = Lists.joined(in_threads(part.scope.threads, relate, list(pairwise(cuts))))
-        return Rows.single(targets, layout.pack(counts, spaces(part, places))), Rows(targets, related)
+        related = Lists.joined(in_threads(relate, list(pairwise(cuts)), part.scope.threads))
+        return Rows.single(targets, layout.pack(counts, spaces(part, positions))), Rows(targets, related)
 
 
 def side_sizes(census: Census, log: Log, recipe: Recipe, layout: ProfileLayout) -> list[LookupSizes]:

@@ -3,13 +3,15 @@
 Only edges that are new since an earlier run can test vectors that started from it.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -21,7 +23,7 @@ from psembed.runs.manifest import GraphLayout, Manifest, Record
 from psembed.runs.reader import ABSENT
 from psembed.runs.storage import Location
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed, nullable
-from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_parquet
+from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_tables
 from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, TaskTable, as_task_table, run_on
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.holdout import (
@@ -238,43 +240,31 @@ def store_former(spark: SparkSession, folder: Location, directed: bool, previous
     with ExitStack() as cached:
         left = cache_frame(pairs(trained).join(pairs(edges(folder)), ["src", "dst"], "anti").distinct(), cached)
         if left.count():
-            write_parquet(named_rows(nodes, left.withColumn("mirror", F.lit(False))), folder / FORMER, floats=False)
+            write_tables({folder / FORMER: named_rows(nodes, left.withColumn("mirror", F.lit(False)))}, floats=False)
 
 
 def _in_graph(spark: SparkSession, run: Run, keys: np.ndarray) -> np.ndarray:
     """A retained node's edges are not stored, so all count as seen."""
-    wanted, places = np.unique(keys.ravel(), return_inverse=True)
+    wanted = np.unique(keys)
 
-    def find_nodes(batches: Batches) -> list[np.ndarray]:
-        found = []
-        for batch in batches:
-            own = node_keys(batch)
-            at = np.isin(own, wanted)
-            figures = (batch[name].to_numpy(zero_copy_only=False)[at] for name in ("index", "retained"))
-            found.append(np.stack([np.searchsorted(wanted, own[at]), *figures]))
-        return found
+    def find_nodes(batches: Batches) -> list[pa.Table]:
+        keyed = (pa.table(batch).append_column("key", [node_keys(batch)]) for batch in batches)
+        return [rows.filter(np.isin(rows["key"].to_numpy(), wanted)) for rows in keyed]
 
-    indexes = np.full(len(wanted), -1)
-    retained = np.zeros(len(wanted), np.bool_)
-    for positions, own, departed in _chained(run_on(read_rows(spark, run.folder / NODES), find_nodes)):
-        indexes[positions] = own
-        retained[positions] = departed
-    pairs = indexes[places].reshape(-1, 2)
+    nodes = pa.concat_tables(chain(*run_on(read_rows(spark, run.folder / NODES), find_nodes)))
+    ends = nodes.take(pc.index_in(keys.ravel(), nodes["key"].combine_chunks()))
+    pairs = ends["index"].fill_null(-1).to_numpy().reshape(-1, 2)
     known = np.flatnonzero((pairs >= 0).all(axis=1))
     asked = pairs[known].astype(np.int32)
 
-    def find_rows(batches: Batches) -> list[np.ndarray]:
+    def find_rows(batches: Batches) -> np.ndarray:
         held = list(batches)
-        return [np.unique(rows_of_pairs(pa.Table.from_batches(held), asked)[1])] if held else []
+        return np.unique(rows_of_pairs(pa.Table.from_batches(held), asked)[1]) if held else NO_NODES
 
-    seen = retained[places[::2]] | retained[places[1::2]]
-    for found in _chained(run_on(read_rows(spark, run.folder / GRAPH).select("src", "dst"), find_rows)):
+    seen = ends["retained"].fill_null(False).to_numpy().reshape(-1, 2).any(axis=1)
+    for found in run_on(read_rows(spark, run.folder / GRAPH).select("src", "dst"), find_rows):
         seen[known[found]] = True
     return seen
-
-
-def _chained(results: list[list[np.ndarray]]) -> Iterable[np.ndarray]:
-    return (found for task in results for found in task)
 
 
 class GateEdges(NamedTuple):

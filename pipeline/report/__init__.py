@@ -38,10 +38,10 @@ def finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def number(value: Any, places: int = 3) -> str:
+def number(value: Any, decimals: int = 3) -> str:
     if not finite(value):
         return MISSING
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.{places}f}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.{decimals}f}"
 
 
 def duration(seconds: float) -> str:
@@ -83,15 +83,15 @@ class Axis(NamedTuple):
         last = math.ceil(high / step - 1e-9)
         return cls(min(first, last - 1) * step, last * step, step)
 
-    def place(self, value: float) -> float:
+    def position(self, value: float) -> float:
         return round(100 * (self.high - value) / (self.high - self.low), 2)
 
     def ticks(self) -> list[tuple[float, str]]:
         values = [self.low + n * self.step for n in range(round((self.high - self.low) / self.step) + 1)]
         largest = max(-self.low, self.high)
         unit, suffix = (1e9, "G") if largest >= 1e9 else (1e6, "M") if largest >= 1e6 else (1, "")
-        places = max(0, -math.floor(math.log10(self.step / unit) + 1e-9))
-        return [(self.place(value), f"{value / unit:z,.{places}f}{suffix}") for value in values]
+        decimals = max(0, -math.floor(math.log10(self.step / unit) + 1e-9))
+        return [(self.position(value), f"{value / unit:z,.{decimals}f}{suffix}") for value in values]
 
 
 class Mark(NamedTuple):
@@ -119,7 +119,7 @@ def line(values: Sequence[Any]) -> Line | None:
         return None
     axis = Axis.around(list(known.values()))
     gaps = len(values) - 1
-    marks = [Mark(round(100 * at / gaps, 2) if gaps else 50, axis.place(value), at) for at, value in known.items()]
+    marks = [Mark(round(100 * at / gaps, 2) if gaps else 50, axis.position(value), at) for at, value in known.items()]
     path = "".join(f"{'L' if mark.at - 1 in known else 'M'}{mark.x} {mark.y}" for mark in marks)
     return Line(axis.ticks(), marks, path)
 

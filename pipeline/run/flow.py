@@ -66,7 +66,7 @@ from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.executors import check_shared
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame, distributed
-from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_parquet, write_tables
+from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_tables
 from psembed.spark_jobs.engine.session import ARCHIVE, SHORT_LIFE, recording, start_spark
 from psembed.spark_jobs.graph.stored import append_nodes
 from psembed.spark_jobs.training.warm import Matching, WarmStart
@@ -415,7 +415,7 @@ def add_names(run: Run, names: DataFrame, report: Report) -> None:
     shortened = F.substring(F.min("name"), 1, NAME_CHARACTERS).alias("name")
     one_each = with_key(names.where("trim(name) != ''")).groupBy("key").agg(shortened)
     nodes = read_parquet(spark, run.folder / "embeddings").drop("vector", "source", "target")
-    write_parquet(with_key(nodes).join(one_each, "key").drop("key"), run.folder / NAMES, floats=False)
+    write_tables({run.folder / NAMES: with_key(nodes).join(one_each, "key").drop("key")}, floats=False)
     shown = [node for nodes in report.node_lists for node in nodes]
     listed = [{"id": str(node.id), "type": node.type} for node in shown]
     asked = distributed(spark, pa.Table.from_pylist(listed, pa.schema({"id": "string", "type": "string"})))

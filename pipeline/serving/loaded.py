@@ -22,21 +22,19 @@ from psembed.pipeline.ranges.workers import named
 from psembed.pipeline.recommend.recommender import repeats_of
 from psembed.pipeline.recommend.rules import NO_RULES, GivenRules, Rules, as_rules
 from psembed.pipeline.serving.arguments import Edges, as_list, as_node, as_number, as_switch
-from psembed.pipeline.serving.snapshot import (
+from psembed.pipeline.serving.queries import (
     Match,
     Options,
     Query,
-    Snapshot,
-    Stock,
     destination_type,
     goes_with,
     matches,
-    open_run,
     recommend,
     similar,
     source_type,
     warm_up,
 )
+from psembed.pipeline.serving.snapshot import Snapshot, Stock, open_run
 from psembed.runs.erased import NOTICE_SECONDS, Erased, head_of
 from psembed.runs.reader import RunReader
 from psembed.spark_jobs.sources.features import stamp_of
@@ -234,27 +232,13 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
 
 
-def load(
-    out: str | os.PathLike[str],
-    run_id: str | None = None,
-    *,
-    follow: float | None = None,
-    recall: float = 0.95,
-    catalogue: Any = None,
-    rules: GivenRules = None,
-) -> "LoadedRun":
-    """Read the live run in `out`, or the run `run_id`, into memory. It needs no Java.
-
-    With `follow`, a thread looks for a newer live run every so many seconds, until `close`. A type of more than
-    50,000 nodes gets an index that is tuned to find the share `recall` of an exact top ten; 1 searches exactly.
-
-    `catalogue` is the path of a table, which is followed too, or a table in memory. `rules` hold for every call.
-    """
-    return LoadedRun(out, run_id, follow=follow, recall=recall, catalogue=catalogue, rules=rules)
-
-
 class LoadedRun:
-    """A run in memory. Any thread may call it, and each call is answered from one run.
+    """The live run in `out`, or the run `run_id`, in memory. It needs no Java.
+
+    Any thread may call it, and each call is answered from one run. With `follow`, a thread looks for a newer live run
+    every so many seconds, until `close`. A type of more than 50,000 nodes gets an index that is tuned to find the
+    share `recall` of an exact top ten; 1 searches exactly. `catalogue` is the path of a table, which is followed too,
+    or a table in memory. `rules` hold for every call.
 
     A `node` is an id, or a pair (id, type). A node that the run lacks is described by its `edges`, its `features` or
     both: a list of neighbours or a dict of their weights, and a dict by column.
@@ -389,6 +373,9 @@ class LoadedRun:
     @property
     def _live(self) -> Snapshot:
         return self._follower.current()
+
+
+load = LoadedRun
 
 
 def _as_catalogue(given: Any) -> str | pa.Table | None:

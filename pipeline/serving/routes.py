@@ -36,17 +36,10 @@ from psembed.pipeline.recommend.recommender import repeats_of
 from psembed.pipeline.recommend.rules import NO_RULES, Id, Rules, Strict, Value, described
 from psembed.pipeline.recommend.ruling import Column, require_catalogue
 from psembed.pipeline.recommend.search import Picks
-from psembed.pipeline.serving import snapshot
+from psembed.pipeline.serving import queries
 from psembed.pipeline.serving.loaded import Follower
-from psembed.pipeline.serving.snapshot import (
-    Options,
-    Query,
-    Snapshot,
-    UnknownNodeError,
-    destination_type,
-    recommend,
-    source_type,
-)
+from psembed.pipeline.serving.queries import Options, Query, UnknownNodeError, destination_type, source_type
+from psembed.pipeline.serving.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -240,7 +233,7 @@ def make_app(follower: Follower, is_ready: Callable[[], bool], metrics: Callable
         """The nodes whose vectors are nearest."""
         run = follower.current()
         query = _query(run, call, call.type or _item_type(run, call.id))
-        return _answer(run, items=_lists(run, snapshot.similar(query, call.top, call.among, call.rules), call)[0])
+        return _answer(run, items=_lists(run, queries.similar(query, call.top, call.among, call.rules), call)[0])
 
     @app.post("/goes-with", response_model=Items)
     async def goes_with(call: GoesWithCall) -> Response:
@@ -248,7 +241,7 @@ def make_app(follower: Follower, is_ready: Callable[[], bool], metrics: Callable
         run = follower.current()
         query = Query.of(run, call.id, call.type or _item_type(run, call.id), exclude=call.exclude)
         return _answer(
-            run, items=_lists(run, snapshot.goes_with(query, call.top, call.among, call.rules).picks, call)[0]
+            run, items=_lists(run, queries.goes_with(query, call.top, call.among, call.rules).picks, call)[0]
         )
 
     @app.post("/recommend/batch", response_model=Batch)
@@ -330,8 +323,8 @@ async def _refusal(_: Request, error: Exception) -> Response:
     problem = error.errors()[0]
     if problem["type"] == "json_invalid" or len(problem["loc"]) < 2:
         return as_json({"error": "the body should be one JSON object"}, 422)
-    place = [step for step in problem["loc"][1:] if "function-" not in str(step)]
-    return as_json({"error": described([problem | {"loc": place}])}, 422)
+    key = [step for step in problem["loc"][1:] if "function-" not in str(step)]
+    return as_json({"error": described([problem | {"loc": key}])}, 422)
 
 
 def _page(name: str, kind: str) -> Callable[[], Response]:
@@ -359,7 +352,7 @@ def _recommended(run: Snapshot, call: Recommending, sources: Sequence[Source]) -
     repeats = repeats_of(call.keep_edges, call.only_edges)
     options = Options(call.top, call.type, call.among, call.by, repeats, call.reasons, call.rules)
     asked = [_query(run, source, call.type or source_type(run, source.id)) for source in sources]
-    picks, reasons = recommend(asked, options)
+    picks, reasons = queries.recommend(asked, options)
     return _lists(run, picks, call, reasons if call.reasons else None)
 
 
@@ -368,13 +361,13 @@ def _lists(run: Snapshot, picks: Picks, call: Listing, reasons: np.ndarray | Non
     columns = _columns(run, call.columns)
     lists: list[list[dict[str, Any]]] = [[] for _ in picks.starts[1:]]
     found = zip(picks.lists.owners.tolist(), picks.targets.tolist(), picks.scores.tolist(), strict=True)
-    for place, (owner, index, score) in enumerate(found):
+    for position, (owner, index, score) in enumerate(found):
         if run.is_erased(index):
             continue
         item = _node(run, index)
         item["score"] = score if math.isfinite(score) else None
         if reasons is not None:
-            reason = int(reasons[place])
+            reason = int(reasons[position])
             item["reason"] = None if reason < 0 or run.is_erased(reason) else _node(run, reason)
         if columns:
             item["columns"] = {name: column.cell(run.rows[index]) for name, column in columns.items()}

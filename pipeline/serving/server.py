@@ -37,6 +37,7 @@ import uvicorn
 
 from psembed.errors import InputError, PsembedError, local_error, require
 from psembed.pipeline.recommend.rules import as_rules
+from psembed.pipeline.serving import ServeOptions
 from psembed.pipeline.serving.loaded import Follower, Loader
 from psembed.pipeline.serving.routes import BoundedHeads, Gateway, Metrics, make_app
 from psembed.psserver.access import is_loopback, own_token, own_token_file, token_in
@@ -111,7 +112,7 @@ def _make_apart(file: Path, make: Callable[..., Any], arguments: tuple[Any, ...]
 
 
 def _store(file: Path, made: Any) -> None:
-    """The file has the arrays, then the pickle with the place of each array, and then where that starts."""
+    """The file has the arrays, then the pickle with the span of each array, and then where that starts."""
     buffers: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(made, 5, buffer_callback=buffers.append)
     try:
@@ -155,28 +156,7 @@ def _main(file: Path) -> NoReturn:
     os._exit(0)
 
 
-@dataclass(frozen=True)
-class ServeOptions:
-    """The flags of `serve`."""
-
-    out: str
-    run_id: str | None
-    catalogue: str | None
-    rules: str | None
-    host: str
-    port: int
-    workers: int
-    queue: int
-    follow: float
-    drain: float
-    recall: float
-    token_file: str | None
-    tls_cert: str | None
-    tls_key: str | None
-    tls_ca: str | None
-
-
-def serve(options: ServeOptions, announce: Callable[[str, str], None], traces: bool = False) -> None:
+def serve(out: str, options: ServeOptions, announce: Callable[[str, str], None], traces: bool = False) -> None:
     """Until SIGINT or SIGTERM. `announce` gets the service's URL and its token, once it answers."""
     token = token_in(options.token_file) if options.token_file else own_token(_TOKEN_NAME)
     rules = as_rules(options.rules)
@@ -184,7 +164,7 @@ def serve(options: ServeOptions, announce: Callable[[str, str], None], traces: b
     with _bound(options.host, options.port) as listener, scratch_folder() as folder:
         log.info("loading the run; the first start after installing also compiles kernels, for about a minute")
         loader = Loader(options.recall, options.catalogue, rules, MappedObjects(folder))
-        with closing(Follower(options.out, options.run_id, loader, options.follow)) as follower:
+        with closing(Follower(out, options.run_id, loader, options.follow)) as follower:
             metrics = Metrics(folder, follower)
             app = make_app(follower, lambda: not server.should_exit, metrics.page)
             routes = {getattr(route, "path", "") for route in app.routes}

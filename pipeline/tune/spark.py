@@ -41,7 +41,7 @@ from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.hadoop import locate
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed
-from psembed.spark_jobs.engine.parquet import write_parquet
+from psembed.spark_jobs.engine.parquet import write_tables
 from psembed.spark_jobs.engine.tasks import AnyTable, Batches, TaskTable, TierLink, as_task_table, sum_on_tier, union_of
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.stored import append_nodes, named_rows
@@ -322,12 +322,12 @@ class Tuning(Algorithm):
         taught = self._taught
         if run.manifest.holds(EXAMPLES):
             taught = taught.union(run.stored(EXAMPLES))
-        write_parquet(taught.distinct(), folder / EXAMPLES, floats=False)
+        write_tables({folder / EXAMPLES: taught.distinct()}, floats=False)
         former = [run.stored(FORMER)] if run.manifest.holds(FORMER) else []
         if run.manifest.holds(GRAPH) and not self._graph.stored:
             former.append(named_rows(run.stored(NODES), run.stored(GRAPH)))
         if former:
-            write_parquet(union_of(rows.select(*ENDS) for rows in former), folder / FORMER, floats=False)
+            write_tables({folder / FORMER: union_of(rows.select(*ENDS) for rows in former)}, floats=False)
 
     @property
     def _state(self) -> DataFrame:

@@ -27,6 +27,7 @@ from psembed.errors import BusyError, InputError, NotFoundError, local_error, re
 from psembed.psserver.machine import rename_over, replace_text, scratch_beside
 
 T = TypeVar("T")
+Spread = Callable[[Callable[[Any], int], Sequence[Any]], list[int]]  # a `map`, on threads or on executors
 
 _BLOCK_BYTES = 8 << 20
 
@@ -34,9 +35,11 @@ LAPSE_SECONDS = 60.0  # without a renewal, after which another process may take 
 _RENEWALS = 6  # in that time
 
 
-def in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(work, items))
+def in_threads(work: Callable[[Any], T], items: Sequence[Any], threads: int = 8) -> list[T]:
+    if threads == 1 or len(items) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
 
 
 class Location(ABC):
@@ -49,6 +52,10 @@ class Location(ABC):
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...
+
+    def absolute(self) -> Self:
+        """The same location, for a process that has another working folder."""
+        return self
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -79,6 +86,22 @@ class Location(ABC):
     @abstractmethod
     def writing(self) -> AbstractContextManager[Any]:
         """A binary file that appears, whole, when the block ends. If the block fails, nothing has changed."""
+
+    @contextmanager
+    def reading_parquet(self) -> Iterator[pq.ParquetFile]:
+        with self.reading() as source:
+            yield pq.ParquetFile(source)
+
+    @contextmanager
+    def writing_parquet(self, schema: pa.Schema, plain: bool = False) -> Iterator[pq.ParquetWriter]:
+        """A `plain` file skips the dictionary and compression, which for floats only cost time."""
+        ranged = [field.name for field in schema if field.type != pa.binary()]
+        options = {"compression": "none", "use_dictionary": False} if plain else {}
+        with (
+            self.writing() as sink,
+            pq.ParquetWriter(sink, schema, write_statistics=ranged, store_schema=False, **options) as writer,
+        ):
+            yield writer
 
     def parquet_files(self) -> dict[Self, int]:
         """Of a table's folder, with their sizes."""
@@ -114,32 +137,26 @@ class Location(ABC):
 class DirectLocation(Location):
     """One that Python reaches by itself, so that a task can be sent it and write there."""
 
-    @abstractmethod
-    def absolute(self) -> Self:
-        """The same location, for a process that has another working folder."""
+    spread: Spread = staticmethod(in_threads)  # for work that reads whole files
 
     @abstractmethod
     def stamp(self) -> list[tuple[object, ...]]:
         """It changes whenever this file does, or any below this folder, even if its size stays."""
 
     def checksums(self, paths: list[str]) -> dict[str, int]:
-        return dict(zip(paths, self._spread(_checksum, [self / path for path in paths]), strict=True))
+        return dict(zip(paths, self.spread(_checksum, [self / path for path in paths]), strict=True))
 
     def row_counts(self, paths: list[str]) -> dict[str, int]:
         def rows(path: str) -> int:
             try:
-                with (self / path).reading() as file:
-                    return pq.read_metadata(file).num_rows
+                with (self / path).reading_parquet() as parquet:
+                    return parquet.metadata.num_rows
             except NotFoundError:
                 raise
             except (pa.ArrowException, OSError):
                 raise InputError(f"{path} is not a whole Parquet file") from None
 
         return dict(zip(paths, in_threads(rows, paths), strict=True))
-
-    def _spread(self, work: Callable[[Any], int], items: Sequence[Any]) -> list[int]:
-        """A `map`, for work that reads whole files."""
-        return in_threads(work, items)
 
 
 def _checksum(location: DirectLocation) -> int:

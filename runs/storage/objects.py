@@ -9,7 +9,7 @@ import re
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from psembed.errors import InputError, NotFoundError, PsembedError, StorageError, require, require_extra
-from psembed.runs.storage import DirectLocation, DiskLocation, in_threads
+from psembed.runs.storage import DirectLocation, DiskLocation, Spread, in_threads
 
 # A user and a password, which may hold a slash, but not a host and a port; or a signed query, but not a glob's `?`.
 SECRET = re.compile(r"(?<=://)[^/@:\[]*:(?!\d+/)[^@]*@|\?(?:[^?]*&)?[\w-]*(?i:sig|token|credential|key)[\w-]*=.*")
@@ -29,8 +29,6 @@ _REFUSED = re.compile(
     r"|OSError: Forbidden|CredentialRetrievalError: .* response 4(?!08|29)"
 )
 _NO_CREDENTIALS = re.compile(r"NoCredentialsError:|CredentialUnavailableError:|.* DefaultAzureCredential failed")
-
-Spread = Callable[[Callable[[Any], int], Sequence[Any]], list[int]]  # a `map`, on threads or on executors
 
 # A client, and the extra that installs it.
 _S3 = "s3fs", "s3"
@@ -136,9 +134,6 @@ class ObjectLocation(DirectLocation):
     def __truediv__(self, name: str) -> Self:
         return replace(self, key=f"{self.key}/{name}")
 
-    def absolute(self) -> Self:
-        return self
-
     def __reduce__(self) -> tuple[Any, ...]:
         """A task gets it without `spread`, which holds the driver's session."""
         return type(self), (self.root, self.key)
@@ -228,9 +223,6 @@ class ObjectLocation(DirectLocation):
     @property
     def _client(self) -> tuple[str, str]:
         return CLIENTS[str(scheme_of(self.root))]
-
-    def _spread(self, work: Callable[[Any], int], items: Sequence[Any]) -> list[int]:
-        return self.spread(work, items)
 
     def _below(self) -> dict[str, dict[str, Any]]:
         """What the client says of each object below a folder, and on Azure of each folder, by its path from there."""

@@ -34,8 +34,7 @@ _UNREADABLE_FILE = re.compile(r"(?:reading file|footer for file:?) (\S+?)\.?(?:\
 
 def storage_error(error: BaseException, what: str) -> PsembedError:
     """Our error for a failed call to the storage. Any fault may pass, unless it is known not to."""
-    causes = list(_causes(error))
-    texts = [cause.toString() for cause in causes] or [str(error)]
+    texts = _messages(error)
     whole = "\n".join(texts)
     reason = re.sub(r"^([\w.$]+(Exception|Error): )+", "", texts[-1]).partition("\n")[0]
     if _REFUSED.search(whole) or re.match(r"java\.lang\.IllegalArgumentException", texts[-1]):
@@ -106,14 +105,9 @@ def explained(name: str, any_failure: bool = False) -> Iterator[None]:
         raise InputError(f"{name} cannot be read: {_reason(messages[-1])}") from error
 
 
-def _messages(error: Exception) -> list[str]:
+def _messages(error: BaseException) -> list[str]:
     """The text of each exception in the JVM's chain of causes, outermost first."""
-    cause = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
-    messages = []
-    while cause is not None:
-        messages.append(cause.toString())
-        cause = cause.getCause()
-    return messages or [str(error)]
+    return [cause.toString() for cause in _causes(error)] or [str(error)]
 
 
 def _reason(message: str) -> str:

@@ -123,12 +123,8 @@ class HadoopLocation(Location):
         with tempfile.NamedTemporaryFile(prefix="psembed-") as local:
             yield local.file
             local.flush()
-            with (
-                _failing(f"cannot write to {self}"),
-                closing(self._spark._jvm.java.io.FileInputStream(local.name)) as source,
-                self._writing(overwrite=True) as to,
-            ):
-                self._streams.copyLarge(source, to)
+            with _failing(f"cannot write to {self}"):
+                self._upload(local.name)
 
     def replace(self, text: str) -> None:
         draft = self._beside(f".{uuid.uuid4().hex}") if self._renames else self
@@ -157,7 +153,8 @@ class HadoopLocation(Location):
     def move_over(self, target: Self) -> None:
         with _failing(f"cannot replace {target}"):
             if not self._renames:
-                self._copy_over(target)
+                with self._downloaded() as local:  # so that the target is not touched until all has been read
+                    target._upload(local)
                 self.remove()
                 return
             if not target.exists():
@@ -218,13 +215,8 @@ class HadoopLocation(Location):
             self._files.delete(target._path, False)
             self._rename(target)
 
-    def _copy_over(self, target: Self) -> None:
-        """By way of the driver's disk, so that the target is not touched until the whole file has been read."""
-        with (
-            self._downloaded() as local,
-            closing(self._spark._jvm.java.io.FileInputStream(local)) as source,
-            target._writing(overwrite=True) as to,
-        ):
+    def _upload(self, local: str) -> None:
+        with closing(self._spark._jvm.java.io.FileInputStream(local)) as source, self._writing(overwrite=True) as to:
             self._streams.copyLarge(source, to)
 
     @contextmanager

@@ -6,7 +6,6 @@ drafts of the attempts that Spark accepted, so a failed or speculative attempt a
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import cast
@@ -19,7 +18,7 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
 from psembed.errors import PsembedError, require
-from psembed.runs.storage import DirectLocation, Location
+from psembed.runs.storage import DirectLocation, Location, in_threads
 from psembed.runs.storage.objects import ObjectLocation
 from psembed.spark_jobs.engine.bundles import Received, shuffled
 from psembed.spark_jobs.engine.failures import task_errors
@@ -49,37 +48,27 @@ DRAFTS = "_temporary"
 
 
 def write_tables(tables: Mapping[Location, AnyTable], dim: int = 0, floats: bool = True, append: bool = False) -> None:
-    """As `write_parquet`. Those that are columns of one `TaskTable` take one job between them."""
-    jobs: dict[object, dict[DirectLocation, TaskTable]] = {}
-    for folder, table in tables.items():
-        if isinstance(table, TaskTable) and isinstance(folder, DirectLocation):
-            jobs.setdefault(table.make, {})[folder] = table
-        else:
-            write_parquet(as_frame(table), folder, floats=floats, append=append, dim=dim)
-    with task_errors():
-        for together in jobs.values():
-            write_from_tasks(together, floats, append)
+    """Write new folders, or add to them. Tables that are columns of one `TaskTable` take one job between them.
 
-
-def write_parquet(
-    frame: DataFrame, folder: Location, *, floats: bool = True, append: bool = False, dim: int = 0
-) -> None:
-    """Write a new folder, or add to one. With `floats`, skip the dictionary and compression, which only cost time.
-
-    `dim` is that of the vectors in a row, which holds up to three.
+    With `floats`, skip the dictionary and compression. `dim` is that of the vectors in a row, which holds up to three.
     """
     options = {"compression": "none", "parquet.enable.dictionary": "false"} if floats else {}
     options["maxRecordsPerFile"] = str(MAX_FILE_BYTES // (ROW_BYTES + 12 * dim))
+    jobs: dict[object, dict[Location, TaskTable]] = {}
     with task_errors():
-        if isinstance(folder, ObjectLocation):
-            write_from_tasks({folder: as_task_table(frame)}, floats, append)
-        else:
-            frame.write.options(**options).mode("append" if append else "error").parquet(folder.uri)
+        for folder, table in tables.items():
+            if isinstance(folder, DirectLocation if isinstance(table, TaskTable) else ObjectLocation):
+                table = as_task_table(table)
+                jobs.setdefault(table.make, {})[folder] = table
+            else:
+                as_frame(table).write.options(**options).mode("append" if append else "error").parquet(folder.uri)
+        for together in jobs.values():
+            _write_from_tasks(together, floats, append)
 
 
 def read_parquet(spark: SparkSession, folder: Location) -> DataFrame:
     if isinstance(folder, ObjectLocation):
-        return as_frame(read_in_tasks(spark, folder))
+        return as_frame(_read_in_tasks(spark, folder))
     with task_errors():
         return spark.read.options(**LITERAL_PATHS).parquet(folder.uri)
 
@@ -87,7 +76,7 @@ def read_parquet(spark: SparkSession, folder: Location) -> DataFrame:
 def read_rows(spark: SparkSession, folder: Location) -> TaskTable:
     """For Python's tasks, which read the files themselves where they can."""
     if isinstance(folder, DirectLocation):
-        return read_in_tasks(spark, folder)
+        return _read_in_tasks(spark, folder)
     return as_task_table(read_parquet(spark, folder))
 
 
@@ -140,7 +129,7 @@ class FileGroups:
             yield from file.iter_batches(ROWS_A_BATCH, columns=columns)
 
 
-def write_from_tasks(tables: Mapping[DirectLocation, TaskTable], floats: bool = True, append: bool = False) -> None:
+def _write_from_tasks(tables: Mapping[Location, TaskTable], floats: bool, append: bool) -> None:
     """In one Spark job. The tables are columns of the same one. A file is named by its partition, as in Spark."""
     first = next(iter(tables.values()))
     schemas = {location: to_arrow_schema(one.schema) for location, one in tables.items()}
@@ -178,19 +167,19 @@ def write_from_tasks(tables: Mapping[DirectLocation, TaskTable], floats: bool = 
                 folder.remove()
 
 
-def read_in_tasks(spark: SparkSession, folder: DirectLocation) -> TaskTable:
+def _read_in_tasks(spark: SparkSession, folder: DirectLocation) -> TaskTable:
     """A task for each file."""
     sizes = folder.absolute().parquet_files()
     require(files := list(sizes), f"{folder} holds no table")
-    with files[0].reading() as first:
-        schema = cast(StructType, nullable(from_arrow_schema(pq.read_schema(first))))
+    with files[0].reading_parquet() as first:
+        schema = cast(StructType, nullable(from_arrow_schema(first.schema_arrow)))
     stored = to_arrow_schema(schema)
 
     def read(batches: Batches, names: Sequence[str]) -> Batches:
         wanted = pa.schema([stored.field(name) for name in names])
         for file in (files[number] for batch in batches for number in batch[0].to_pylist()):
-            with file.reading() as source:
-                for rows in pq.ParquetFile(source).iter_batches(ROWS_A_BATCH, columns=names):
+            with file.reading_parquet() as parquet:
+                for rows in parquet.iter_batches(ROWS_A_BATCH, columns=names):
                     yield pa.record_batch([rows[name] for name in names], schema=wanted)
 
     # Spark takes a table to be as large as the range that it comes from, and would broadcast a small one.
@@ -199,16 +188,15 @@ def read_in_tasks(spark: SparkSession, folder: DirectLocation) -> TaskTable:
     return TaskTable(numbers.selectExpr(f"id div {stride}"), read, schema)
 
 
-def _commit(drafts: DirectLocation, files: list[str], folder: DirectLocation) -> None:
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(lambda name: (drafts / name).move_over(folder / name), files))
+def _commit(drafts: Location, files: list[str], folder: Location) -> None:
+    in_threads(lambda name: (drafts / name).move_over(folder / name), files, 16)
     (folder / "_SUCCESS").replace("")
 
 
 class _Drafts(ExitStack):
-    """One task's files of one table. With `floats`, they skip the dictionary and compression, which only cost time."""
+    """One task's files of one table."""
 
-    def __init__(self, folder: DirectLocation, schema: pa.Schema, floats: bool, partition: int) -> None:
+    def __init__(self, folder: Location, schema: pa.Schema, floats: bool, partition: int) -> None:
         super().__init__()
         self._partition = partition
         self._folder = folder
@@ -232,11 +220,8 @@ class _Drafts(ExitStack):
         if self._writer is None or self._bytes + rows.nbytes > MAX_FILE_BYTES:
             self._file.close()
             self.names.append(f"part-{self._partition:05}-{len(self.names):03}-{uuid.uuid4()}.parquet")
-            stream = self._file.enter_context((self._folder / self.names[-1]).writing())
-            ranged = [field.name for field in self._schema if field.type != pa.binary()]
-            plain = {"compression": "none", "use_dictionary": False} if self._floats else {}
-            writer = pq.ParquetWriter(stream, self._schema, write_statistics=ranged, store_schema=False, **plain)
-            self._writer = self._file.enter_context(writer)
+            file = self._folder / self.names[-1]
+            self._writer = self._file.enter_context(file.writing_parquet(self._schema, self._floats))
             self._bytes = 0
         self._writer.write_table(rows)
         self._bytes += rows.nbytes

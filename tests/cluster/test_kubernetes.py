@@ -61,7 +61,7 @@ def test_the_service_follows_the_nightly_run_with_a_token_of_its_own():
     (container,) = template["spec"]["containers"]
     _, name, *rest = container["command"] + container["args"]
     given = main.get_command(None, name).make_context(name, rest).params
-    assert (name, given["out"], given["catalogue"], given["queue"]) == ("serve", "/data/vectors", "/data/a b.csv", 9)
+    assert (name, given["out"], given["catalogue"], given["queue"]) == ("serve", "/data/vectors", "/data/a b.csv", "9")
     assert json.loads(made["ConfigMap"]["data"][Path(given["rules"]).name]) == rules
     volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
     assert volumes["secrets"]["projected"]["sources"] == [{"secret": {"name": made["Secret"]["metadata"]["name"]}}]

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from psembed.errors import InputError
-from psembed.runs.graph import LIGHTEST, StoredGraph, training_weights
+from psembed.runs.graph import LIGHTEST, RunRanges, training_weights
 from psembed.runs.layout import Run, describe
 from psembed.runs.manifest import GraphLayout, Manifest, Weighting
 from psembed.runs.storage import DiskLocation
@@ -28,23 +28,23 @@ def stored(tmp_path):
     layout = GraphLayout(bounds=[0, 2, 3], nodes=2, types={}, directed=False, two_sided=True, weighting=Weighting())
     own = {"format": 3, "refreshes": 0, "backfill": False, "previous": None, "data_time_from": "clock"}
     Manifest(**MANIFEST | own, graph=layout, files=describe(run.folder)).save(run.manifest_file)
-    return StoredGraph(run, run.manifest())
+    return RunRanges(run, run.manifest())
 
 
 def test_a_range_is_its_files_in_order(stored):
-    first, second = map(stored.block, stored.ranges)
-    assert first.nodes["id"].to_pylist() == ["a", "b"]
-    assert first.rows["dst"].to_pylist() == [1, 0]
-    assert second.nodes["id"].to_pylist() == ["c"]
-    assert second.rows.to_pydict() == {"src": [], "dst": []}
+    assert len(stored) == 2
+    assert stored.read(0, "nodes")["id"].to_pylist() == ["a", "b"]
+    assert stored.read(0, "graph")["dst"].to_pylist() == [1, 0]
+    assert stored.read(1, "nodes")["id"].to_pylist() == ["c"]
+    assert stored.read(1, "graph").to_pydict() == {"src": [], "dst": []}
 
 
 def test_a_damaged_file_is_named_and_spoils_no_other_range(stored):
     file = (stored.run.folder / "nodes/part-00001-000-c.parquet").path
     file.write_bytes(file.read_bytes().replace(b"c", b"d"))
-    assert len(stored.read("nodes", 0)) == 2
+    assert len(stored.read(0, "nodes")) == 2
     with pytest.raises(InputError, match=r"part-00001-000-c\.parquet has the wrong checksum"):
-        stored.read("nodes", 1)
+        stored.read(1, "nodes")
 
 
 def test_weights_halve_with_age_and_only_a_zero_that_counts_weighs_anything():

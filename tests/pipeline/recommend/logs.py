@@ -9,7 +9,7 @@ from psembed.pipeline.recommend import Recipe
 from psembed.pipeline.recommend.histories import Events, Histories, LogSurvey, rows_of
 from psembed.pipeline.recommend.ranker import Describer, Offer
 from psembed.pipeline.recommend.search import EVERY_NODE
-from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder, TargetSide, side_sizes
+from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder, TargetSide
 
 RECIPE = Recipe()
 
@@ -49,14 +49,11 @@ def workers_of(events, ranges=1):
 
 def describer_of(events, known, vectors, ranges=1, recipe=RECIPE):
     workers, layout = workers_of(events, ranges), ProfileLayout(vectors.shape[1:])
-    log = LogSurvey.of(workers, WITH_GRAPH, known).log
-    builder = SideBuilder(recipe, log, Census.of(workers), WITH_GRAPH).prepared(workers)
+    log = LogSurvey.of(workers, known).log
+    builder = SideBuilder(recipe, log, Census.of(workers))
     leaders = builder.leaders(workers, builder.are_targets)
-
-    def build(part):
-        return builder.build(part, layout, lambda part, places: [vectors[part.indexes[places]]])
-
-    with workers.share(build, side_sizes(builder.census, log, recipe, layout), WITH_GRAPH).open() as side:
+    shared = builder.shared(workers, layout, lambda part, positions: [vectors[part.indexes[positions]]], WITH_GRAPH)
+    with shared.open() as side:
         return Describer(
             recipe, log, layout, TargetSide(*side), Offer(EVERY_NODE, leaders.popular(1000), leaders.new(0))
         )

@@ -15,7 +15,7 @@ def test_a_small_log_is_also_fitted_on_earlier_spans_which_see_no_later_event():
     events = pd.DataFrame({"src": 200 + random.integers(60, size=3000), "dst": random.integers(200, size=3000)})
     events["time"] = 1.7e9 + np.arange(3000)
     workers = workers_of(events)
-    survey = LogSurvey.of(workers, WITH_GRAPH, Log("two-sided"))
+    survey = LogSurvey.of(workers, Log("two-sided"))
     events["held_out"] = events.time > choose(workers, survey, 0).time
     (question,) = earlier_questions(survey)
     rows = rows_of_log(events)
@@ -25,7 +25,7 @@ def test_a_small_log_is_also_fitted_on_earlier_spans_which_see_no_later_event():
     assert len(seen) + len(asked) == 2 * (~events.held_out).sum()
 
     workers = workers_of(events)
-    builder = SideBuilder(Recipe(), survey.log, Census.of(workers), WITH_GRAPH)
+    builder = SideBuilder(Recipe(), survey.log, Census.of(workers))
     vectors = random.normal(size=(260, 4))
     last, earlier = (
         RankerTrial.of(workers, builder, ProfileLayout((4,)), lambda _, places: [vectors[places]], WITH_GRAPH, 0, each)
@@ -50,8 +50,8 @@ def test_the_ranker_is_as_good_as_the_baselines_for_visitors_with_one_or_two_cli
     events = events.assign(time=1.7e9 + events.index, held_out=events.src >= 4400)
     events = events[events.index % 4 <= 1 + events.src % 3]
     workers = workers_of(events)
-    log = LogSurvey.of(workers, WITH_GRAPH, Log("two-sided")).log
-    builder = SideBuilder(Recipe(), log, Census.of(workers), WITH_GRAPH)
+    log = LogSurvey.of(workers, Log("two-sided")).log
+    builder = SideBuilder(Recipe(), log, Census.of(workers))
     trial = RankerTrial.of(
         workers, builder, ProfileLayout((4,)), lambda _, places: [np.zeros((len(places), 4))], WITH_GRAPH, 0, Question()
     )

@@ -63,8 +63,8 @@ def store_shop(out, items):
 
     workers = workers_of(events, ranges=2)
     layout = ProfileLayout((DIM - 1,))
-    log = LogSurvey.of(workers, WITH_GRAPH, Log.of("two-sided", WEIGHTING)).log
-    builder = SideBuilder(RECIPE, log, Census.of(workers), WITH_GRAPH).prepared(workers)
+    log = LogSurvey.of(workers, Log.of("two-sided", WEIGHTING)).log
+    builder = SideBuilder(RECIPE, log, Census.of(workers)).prepared(workers)
     ids = [f"i{n}" for n in range(items)] + [f"u{n}" for n in range(USERS)]
     keys = pa.table({"id": ids, "type": ["item"] * items + ["user"] * USERS})
     folder = out / "runs/n0"

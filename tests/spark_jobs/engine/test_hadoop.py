@@ -9,7 +9,7 @@ from psembed import InputError, StorageError
 from psembed.spark_jobs.engine import hadoop
 from psembed.spark_jobs.engine.failures import storage_error_in_job, task_errors
 from psembed.spark_jobs.engine.hadoop import locate
-from psembed.spark_jobs.engine.parquet import read_parquet, write_parquet
+from psembed.spark_jobs.engine.parquet import read_parquet, write_tables
 
 DENIED = "java.nio.file.AccessDeniedException"
 
@@ -120,9 +120,9 @@ def test_faults_in_sparks_own_reads_and_writes_are_told_from_damage(spark, remot
     for number, calls in enumerate(["create .*parquet", "rename .*"]):
         remote.fail(calls)
         with pytest.raises(StorageError, match="was made to fail; try again later"):
-            write_parquet(rows, out / f"failed{number}")
+            write_tables({out / f"failed{number}": rows})
     remote.mend()
-    write_parquet(rows, out / "table")
+    write_tables({out / "table": rows})
     table = read_parquet(spark, out / "table")
     for calls in ("list .*", "open .*"):
         remote.fail(calls)
@@ -147,7 +147,7 @@ def test_faults_in_sparks_own_reads_and_writes_are_told_from_damage(spark, remot
 
 def test_a_table_is_read_in_this_process(spark, remote):
     table = locate(spark, remote.wasb) / "table"
-    write_parquet(spark.range(0, 5, 1, 1), table)
+    write_tables({table: spark.range(0, 5, 1, 1)})
     (part,) = table.parquet_files()
     with part.reading() as file:
         assert pq.read_table(file)["id"].to_pylist() == [0, 1, 2, 3, 4]
@@ -159,7 +159,7 @@ def test_a_table_is_read_in_this_process(spark, remote):
 def test_colons_and_brackets_are_plain_characters_in_a_path(spark, remote, tmp_path, monkeypatch, scheme):
     monkeypatch.chdir(tmp_path)
     out = locate(spark, f"{getattr(remote, scheme)}/a:b[1]" if scheme else "a:b[1]")
-    write_parquet(spark.range(0, 5, 1, 1), out / "c:{d}*")
+    write_tables({out / "c:{d}*": spark.range(0, 5, 1, 1)})
     assert read_parquet(spark, out / "c:{d}*").count() == 5
     for text in ("old", "new"):
         (out / "e:f").replace(text)
