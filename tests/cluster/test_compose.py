@@ -14,7 +14,8 @@ import pytest
 
 import psembed
 from tests.cluster.images import IMAGE, build_image, call, obstacle, succeeds
-from tests.outputs import ROOT, latest, micro_f1, report, write_edges
+from tests.graphs import communities
+from tests.outputs import ROOT, communities_found, latest, micro_f1, report, write_edges
 from tests.processes import eventually
 
 pytestmark = pytest.mark.timeout(1500)
@@ -81,14 +82,15 @@ def check_token_unseen(cluster, *texts):
 
 
 @pytest.mark.slow
-def test_the_containers_come_up_unprivileged_and_plan_a_job_on_the_standing_tier(cluster, tmp_path):
-    """It does not train, since each container would first compile its kernels, for minutes on two cores."""
+def test_the_containers_come_up_unprivileged_and_train_on_the_standing_tier(cluster, tmp_path):
     cluster.compose("up", "--detach")
-    edges = write_edges(tmp_path / "edges.csv", np.array([[1, 2], [2, 3]]))
+    edges, out = write_edges(tmp_path / "edges.csv", communities(800, outside=0.15)), tmp_path / "out"
     call("docker", "cp", edges, f"{cluster.container('master')}:/data/")
-    said = cluster.compose("run", "--rm", "-T", "submit", "plan", "/data/edges.csv", *STANDING)
-    assert "nodes: 3" in said
-    assert "each of 3 servers" in said
+    flags = "--out", "/data/small", "--dim", "48", "--walk-length", "20", *STANDING
+    said = cluster.compose("run", "--rm", "-T", "submit", "run", "/data/edges.csv", *flags)
+    call("docker", "cp", f"{cluster.container('master')}:/data/small", out)
+    assert communities_found(out) > 0.9
+    assert report(out)["tier"]["servers"] == report(out)["training"]["slices"] == 3
     for container in json.loads(call("docker", "inspect", *cluster.compose("ps", "-q").split())):
         assert container["Config"]["User"] == "10001"
         published = [entry for entries in container["NetworkSettings"]["Ports"].values() for entry in entries or []]
