@@ -276,17 +276,28 @@ def sample_of_type(
     draw: int,
 ) -> np.ndarray:
     """A neighbour of each node, of the type asked for. Type t is the nodes bounds[t] .. bounds[t + 1]."""
-    out = np.full(len(nodes), -1, np.int32)
+    out = np.empty(len(nodes), np.int32)
+    points = np.empty(len(nodes), np.float64)
     stream = mix(seed, STEPS)
+    firsts, sizes = _lists_of(offsets, stride, nodes)
     for i in range(len(nodes)):
-        row = np.uint32(nodes[i]) // np.uint32(stride)
         kind = np.int64(types[i])
-        low = offsets[row]
-        high = offsets[row + 1]
-        first = _first_above(neighbours, low, high, np.int64(bounds[kind]) - 1)
-        end = _first_above(neighbours, first, high, np.int64(bounds[kind + 1]) - 1)
-        if first < end and not sinks[row]:
-            out[i] = neighbours[_draw(cumulative, low, first, end, mix(mix(stream, first_walk + walkers[i]), draw))]
+        first = low = firsts[i]
+        end = low + sizes[i]
+        if neighbours[first] < bounds[kind]:  # most lists are of one type, and need no search
+            first = _first_above(neighbours, first, end, np.int64(bounds[kind]) - 1)
+        if neighbours[end - 1] >= bounds[kind + 1]:
+            end = _first_above(neighbours, first, end, np.int64(bounds[kind + 1]) - 1)
+        out[i] = -np.int32(first == end or sinks[np.uint32(nodes[i]) // np.uint32(stride)])
+        before = _weight_before(cumulative, low, first)
+        point = uniform(mix(mix(stream, first_walk + walkers[i]), draw))
+        points[i] = point * (_weight_before(cumulative, low, end) - before) + (before if len(cumulative) else 0)
+        if first < end:
+            firsts[i] = first
+            sizes[i] = end - first
+    places = _entries_at(cumulative, firsts, sizes, points)
+    for i in range(len(nodes)):
+        out[i] |= neighbours[at(places[i])]
     return out
 
 
