@@ -22,6 +22,12 @@ WALKS_EACH, LENGTH, WINDOW, RATE = 10, 80, 10, 0.2
 LARGE, SAMPLE = 1_000_000, 50_000  # nodes of a graph too large for the CPU cache, and the number of its walks kept
 
 
+class SlicedLane(Lane):
+    """Exchanges products even with a lone slice, which stands for one of several."""
+
+    leaves_update = False
+
+
 class Batch(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
@@ -93,7 +99,7 @@ class Workload:
         def work(number: int) -> None:
             walks, lane = (
                 self.walks[number :: self.lanes],
-                Lane(slices.store, schedule, turn, turns, number, self.lanes),
+                SlicedLane(slices.store, schedule, turn, turns, number, self.lanes),
             )
             lane.train(slices.tier, lambda _: iter([Pieces(0, walks.ravel(), np.full(len(walks), LENGTH))]), len(walks))
 

@@ -21,7 +21,7 @@ from psembed.psserver.client import Job, Tier, tier_status
 from psembed.psserver.client.slices import tasks_by_server
 from psembed.psserver.machine import release
 from psembed.psserver.specs import bytes_by_server, partition_bytes
-from psembed.psserver.transport import address_of
+from psembed.psserver.transport import address_of, host_of
 from psembed.psserver.wire.tier_pb2 import StoreSpec, TierMap
 from psembed.spark_jobs.engine.failures import task_errors
 from psembed.spark_jobs.engine.internals import is_remote
@@ -63,13 +63,14 @@ class Capacity:
 
     servers: int
     each: int
+    one_host: bool = False
 
     @classmethod
     def of_tier(cls, tier_map: TierMap) -> "Capacity":
         held: Counter[str] = bytes_by_server(tier_map.stores.values())
         free = [server.capacity - held[server.name] for server in tier_map.servers if not server.draining]
         require(free, "the tier has no server; start some with `psembed server`")
-        return cls(len(free), min(free))
+        return cls(len(free), min(free), len({host_of(server.name) for server in tier_map.servers}) == 1)
 
 
 def server_bytes(needs: Requirements, servers: int) -> int:
@@ -79,6 +80,19 @@ def server_bytes(needs: Requirements, servers: int) -> int:
         copies = min(spec.partitions, min(spec.replicas, servers) * -(-spec.partitions // servers))
         total += sum(sorted(partition_bytes(spec))[-copies:])
     return total
+
+
+def laid_out(requirements: Callable[[int], Requirements], capacity: Capacity, replicas: int) -> Requirements:
+    """A job's `requirements` for the number of servers that suits it.
+
+    Within one host, slices share no work out and only add messages, so a job that fits one server is laid out for one.
+    Tables stay spread, since Python's lock limits the work that one server can do on them.
+    """
+    whole = requirements(1)
+    has_tables = any(spec.HasField("table") for spec in whole.stores.values())
+    if capacity.one_host and replicas == 1 and not has_tables and server_bytes(whole, 1) <= capacity.each:
+        return whole
+    return requirements(capacity.servers)
 
 
 def check_fit(needs: Requirements, capacity: Capacity, replicas: int, say: Callable[[str], None]) -> None:

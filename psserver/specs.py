@@ -29,6 +29,7 @@ EDGE_SLOTS = NEGATIVES + 1  # the dot products of one of LINE's edges
 STEPS_PER_LOGIT = 12  # a one-byte logit spans about -10.6 .. 10.6
 FIRST_HISTORY = 0.3
 _LINE = 16  # floats in a cache line
+DRAWS = _LINE  # of a softmax's negatives, that a source's step moves
 
 
 def whole_lines(columns: int) -> int:
@@ -37,8 +38,8 @@ def whole_lines(columns: int) -> int:
 
 
 def softmax_bytes(sources: int, pieces: int, targets: int, negatives: int) -> int:
-    """Of the request that has the errors of one batch for a softmax, and the tokens of the next."""
-    return sources * negatives + 16 * (sources * (1 + targets) + pieces * negatives)
+    """Of a slice's messages, both ways, for one batch of a softmax."""
+    return sources * (negatives + targets + 2 * DRAWS) + 20 * (sources * (1 + targets) + pieces * negatives)
 
 
 def default_slices(dim: int, servers: int) -> int:

@@ -154,9 +154,10 @@ class SkipGram:
         slices = vectors.partitions
         slots = NEGATIVES + 2 * min(self.window, sampler.longest - 1)
         in_flight = min(int(tokens * self.recipe.in_flight_share) * slots, workers * BLOCK_BYTES)
+        products = 0 if slices == 1 and self.make_lane is Lane else 2 * slots
         own = Requirements(
             {"vectors": vectors},
-            {"train": tokens * slices * (2 * slots + 4), "export": nodes * settings.dim * 16},
+            {"train": tokens * slices * (products + 4), "export": nodes * settings.dim * 16},
             in_flight * MESSAGE_COPIES * -(-slices // servers),
         )
         return own | blend_requirements(settings, nodes, servers)

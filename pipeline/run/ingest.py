@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from psembed.pipeline.algorithms.node2vec import Node2Vec
 from psembed.pipeline.algorithms.registry import ALGORITHMS
 from psembed.pipeline.algorithms.sampled import OwnSequences
 from psembed.pipeline.features.spark import NodeFeatures, describe, nodes_of, read_features
-from psembed.pipeline.job import Capacity, Context, check_fit
+from psembed.pipeline.job import Capacity, Context, check_fit, laid_out
 from psembed.pipeline.ranges.spark import write_result
 from psembed.pipeline.refresh.previous_run import PreviousRun, require_same_features, require_same_typing
 from psembed.pipeline.settings import Settings
@@ -29,7 +30,7 @@ from psembed.runs.storage import Location
 from psembed.runs.storage.objects import without_secrets
 from psembed.spark_jobs.engine.executors import capacity_for, check_shared
 from psembed.spark_jobs.engine.internals import cache_frame
-from psembed.spark_jobs.engine.tasks import Batches, TierLink, as_frame, partitions_for, slots, union_of
+from psembed.spark_jobs.engine.tasks import Batches, TierLink, as_frame, partitions_for, runs_locally, slots, union_of
 from psembed.spark_jobs.graph.blocks import Nodes
 from psembed.spark_jobs.graph.push import push_graph
 from psembed.spark_jobs.sources.edges import read_edges
@@ -144,11 +145,11 @@ def plan(spark: SparkSession, edges: Sequence[str], settings: Settings, say: Cal
     if settings.ps:
         capacity = Capacity.of_tier(tier_status(settings.ps, settings.access()).map)
     else:
-        capacity = Capacity(settings.servers, capacity_for(spark, settings.servers))
+        capacity = Capacity(settings.servers, capacity_for(spark, settings.servers), runs_locally(spark))
     with ExitStack() as cached:
         algorithm = ingest(spark, Request("run", edges), settings, cached, say=say).algorithm
-        requirements = algorithm.requirements(capacity.servers, settings.workers or slots(spark))
-        check_fit(requirements, capacity, settings.replicas, say)
+        requirements = partial(algorithm.requirements, workers=settings.workers or slots(spark))
+        check_fit(laid_out(requirements, capacity, settings.replicas), capacity, settings.replicas, say)
 
 
 def walk_table(nodes: Nodes, link: TierLink, store: str, walker: Walker, total: int) -> DataFrame:

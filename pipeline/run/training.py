@@ -4,11 +4,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
 from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob, TrialResults
 from psembed.pipeline.features.spark import NodeFeatures
-from psembed.pipeline.job import Context, check_fit
+from psembed.pipeline.job import Context, check_fit, laid_out
 from psembed.pipeline.recommend.spark import RankerPlan
 from psembed.pipeline.refresh.gates import score_edges
 from psembed.pipeline.refresh.previous_run import PreviousRun
@@ -48,7 +49,7 @@ def training_attempts(
         context.spark, run.checkpoints, settings.checkpoint_seconds, identity | settings.of_result()
     )
     capacity = context.capacity()
-    requirements = algorithm.requirements(capacity.servers, context.workers())
+    requirements = laid_out(partial(algorithm.requirements, workers=context.workers()), capacity, settings.replicas)
     check_fit(requirements, capacity, settings.replicas, log.info)
 
     @contextmanager

@@ -3,20 +3,22 @@
 `rows` and `history` are as in `skipgram`. A batch is `nodes`: its sources, then `each` targets a source, then `count`
 negatives a piece. `lengths` cuts the sources into pieces. Every node's row is in U.
 A source has count + each slots: one for each of its piece's negatives, then one for each of its targets.
+
+The kernels take a `span` of the batch: its first piece, the end of its pieces, and that first piece's first source.
 """
 
 from typing import Any
 
 import numpy as np
 
-from psembed.psserver.kernels import inline, kernel
+from psembed.psserver.kernels import inline, kernel, mix, uniform
 from psembed.psserver.kernels.simd import (
     LANES,
     LINE,
     TILE,
-    add_product,
     add_row,
     dot,
+    draw_by_lane,
     exponentials,
     prefetch,
     product,
@@ -25,6 +27,7 @@ from psembed.psserver.kernels.simd import (
     transpose8,
 )
 from psembed.psserver.kernels.skipgram import U, scratch
+from psembed.psserver.specs import DRAWS
 
 F = np.float32
 at = np.uint64
@@ -32,7 +35,8 @@ wide: Any = np.int64
 
 STEPS_PER_COSINE = 127
 TINY = F(1e-30)  # added to a squared length, so that a row of zeros has the cosine 0
-BLOCK = 32  # sources whose errors and steps stay in the cache together
+BLOCK = 32  # sources that meet a panel of negatives while it is in the nearest cache
+PANEL = 64
 AHEAD = 6  # rows between a prefetch and its use
 
 LARGEST_ERROR = 255
@@ -73,44 +77,149 @@ def cosines(
 
     Cosines need no scale, and a short row's are as exact as a long one's.
     """
-    width = rows.shape[2]
-    sources = int(lengths.sum())
-    work = scratch(TILE * width, count * width, width * (count + LINE), TILE * count)
-    out = np.empty(sources * (count + each), np.int8)
-    squares = np.empty(len(nodes), F)
-    _cosines(rows, history, nodes, lengths, sources, each, count, tuple(work), out, squares)
+    batch = nodes, lengths, int(lengths.sum()), each, count
+    work, out, squares = _room_for_cosines(rows.shape[2], batch)
+    _cosines(rows, history, batch, (0, len(lengths), 0), work, out, squares)
     return out, squares
 
 
+def _room_for_cosines(width: int, batch: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+    nodes, _, sources, each, count = batch
+    work = scratch(BLOCK * width, LANES * width, width * (count + LINE), BLOCK * count)
+    return tuple(work), np.empty(sources * (count + each), np.int8), np.empty(len(nodes), F)
+
+
 @kernel
-def _cosines(
-    rows: Any, history: Any, nodes: Any, lengths: Any, sources: int, each: int, count: int,
-    work: Any, out: Any, squares: Any,
-) -> None:  # fmt: skip
+def _cosines(rows: Any, history: Any, batch: Any, span: Any, work: Any, out: Any, squares: Any) -> None:
+    nodes, lengths, sources, each, count = batch
     u, noise, noise_t, part = work
-    width, padded, end = rows.shape[2], count + LINE, 0  # padded, so that a column's lines share no set of the cache
-    for piece in range(len(lengths)):
+    width = rows.shape[2]
+    padded = count + LINE  # so that a column's lines share no set of the cache
+    end = span[2]
+    for piece in range(span[0], span[1]):
         first = end
         end = end + wide(lengths[piece])
-        for k in range(count):
-            start, inverse = _measure(rows, history, nodes, sources * (1 + each) + piece * count + k, squares)
-            set_row(noise, k * width, inverse, rows, start, width)
         for k in range(0, count, LANES):
+            for r in range(LANES):
+                start, inverse = _measure(rows, history, nodes, sources * (1 + each) + piece * count + k + r, squares)
+                set_row(noise, r * width, inverse, rows, start, width)
             for c in range(0, width, LANES):
-                transpose8(noise_t, c * padded + k, padded, noise, k * width + c, width)
-        for i in range(first, end, TILE):
-            for r in range(min(TILE, end - i)):
+                transpose8(noise_t, c * padded + k, padded, noise, c, width)
+        for i in range(first, end, BLOCK):
+            n = min(BLOCK, end - i)
+            for r in range(n):
                 start, inverse = _measure(rows, history, nodes, i + r, squares)
                 set_row(u, r * width, inverse * F(STEPS_PER_COSINE), rows, start, width)
+            # The targets' rows come from memory while the products are made.
+            coming = sources + i * each
+            for k in range(0, count, PANEL):
+                for r in range(0, n, TILE):
+                    for _ in range(TILE):
+                        _prefetch(rows, history, nodes, coming)
+                        coming += 1
+                    columns = min(PANEL, count - k)
+                    product(part, r * count + k, count, u, r * width, width, 1, noise_t, k, padded, width, columns)
+            for r in range(n):
+                slot = (i + r) * (count + each)
+                for k in range(count):
+                    out[at(slot + k)] = _byte(part[at(r * count + k)])
                 for t in range(each):
                     start, inverse = _measure(rows, history, nodes, sources + (i + r) * each + t, squares)
-                    out[at((i + r) * (count + each) + count + t)] = _byte(
-                        dot(u, r * width, rows, start, width) * inverse
-                    )
-            product(part, 0, count, u, 0, width, 1, noise_t, 0, padded, width, count)
-            for r in range(min(TILE, end - i)):
+                    out[at(slot + count + t)] = _byte(dot(u, r * width, rows, start, width) * inverse)
+
+
+def errors(
+    parts: np.ndarray, squares: np.ndarray, nodes: np.ndarray, lengths: np.ndarray, each: int, count: int,
+    temperature: float,
+) -> tuple[np.ndarray, np.ndarray, float]:  # fmt: skip
+    """The `errors` and `factors` of `adjust`, and the sum of the sources' losses, from each slice's `cosines`.
+
+    A target's error is 1. A negative's is -each * the softmax of cosine / temperature over the source's negatives,
+    of which one that is the source itself takes no part. Most of those errors are tiny, so negative k is put in group
+    k % DRAWS, and one of each group is drawn by its softmax to bear the whole group's error. That has the same mean.
+    The loss is the cross-entropy of each source's first target among its negatives.
+    """
+    batch = nodes, lengths, int(lengths.sum()), each, count
+    work, out, factors = _room_for_errors(len(parts), batch)
+    loss = _errors(parts, squares, batch, (0, len(lengths), 0), F(1 / temperature), work, out, factors)
+    return out, factors, loss
+
+
+def _room_for_errors(slices: int, batch: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+    nodes, _, sources, each, count = batch
+    work = np.empty((slices, len(nodes)), F), np.empty(count + each, F), np.empty(count, F), np.empty(DRAWS, np.int32)
+    return work, np.empty(sources * 2 * DRAWS, np.uint8), np.zeros((3, len(nodes)), F)
+
+
+@kernel
+def _share_out(squares: Any, first: int, end: int, shares: Any, inverses: Any) -> None:
+    """For some of `nodes`: the inverse of the whole row's length, and each slice's length over the whole."""
+    for place in range(first, end):
+        whole = F(0)
+        for s in range(len(squares)):
+            whole += squares[s, place]
+        inverses[place] = F(1) / np.sqrt(whole)
+        for s in range(len(squares)):
+            shares[s, place] = np.sqrt(squares[s, place]) * inverses[place]
+
+
+@kernel
+def _errors(
+    parts: Any, squares: Any, batch: Any, span: Any, sharpness: Any, work: Any, out: Any, factors: Any
+) -> float:
+    nodes, lengths, sources, each, count = batch
+    shares, cosines, sums, drawn = work
+    inverses, radial, weights = factors[0], factors[1], factors[2]
+    totals = count - DRAWS  # where the groups' running sums end
+    loss = 0.0
+    end = span[2]
+    for piece in range(span[0], span[1]):
+        first = end
+        end = end + wide(lengths[piece])
+        shared = sources * (1 + each) + piece * count
+        _share_out(squares, first, end, shares, inverses)
+        _share_out(squares, sources + first * each, sources + end * each, shares, inverses)
+        _share_out(squares, shared, shared + count, shares, inverses)
+        for i in range(first, end):
+            slot = i * (count + each)
+            targets = sources + i * each
+            source = nodes[at(i)]
+            for k in range(count + each):
+                cosines[at(k)] = 0
+            for s in range(len(parts)):
+                own = shares[s, at(i)] * F(1 / STEPS_PER_COSINE)
                 for k in range(count):
-                    out[at((i + r) * (count + each) + k)] = _byte(part[at(r * count + k)])
+                    cosines[at(k)] += own * shares[s, at(shared + k)] * F(parts[s, at(slot + k)])
+                for t in range(each):
+                    cosines[at(count + t)] += own * shares[s, at(targets + t)] * F(parts[s, at(slot + count + t)])
+            exponentials(sums, sharpness, cosines, count)
+            for k in range(count):
+                sums[at(k)] *= F(nodes[at(shared + k)] != source)
+            point = F(uniform(mix(mix(nodes[at(shared)], source), i)))
+            draw_by_lane(drawn, sums, count, point)
+            top = F(2.0**-100)
+            for j in range(DRAWS):
+                top = max(top, sums[at(totals + j)])
+            total = 0
+            for j in range(DRAWS):
+                error = np.int32(sums[at(totals + j)] * (F(LARGEST_ERROR) / top) + F(0.5)) & LARGEST_ERROR
+                out[at(2 * i * DRAWS + j)] = drawn[at(j)]
+                out[at((2 * i + 1) * DRAWS + j)] = error
+                total += error
+            loss += np.log1p(top * F(total / LARGEST_ERROR) * np.exp(-cosines[at(count)] * sharpness))
+            weight = weights[at(i)] = F(each) / F(max(total, 1))
+            along = F(0)
+            for t in range(each):
+                weights[at(targets + t)] = 1
+                radial[at(targets + t)] = cosines[at(count + t)]
+                along += cosines[at(count + t)]
+            for j in range(DRAWS):
+                k = drawn[at(j)] * DRAWS + j
+                part = weight * F(out[at((2 * i + 1) * DRAWS + j)]) * cosines[at(k)]
+                radial[at(shared + k)] -= part
+                along -= part
+            radial[at(i)] = along
+    return loss
 
 
 @inline
@@ -135,31 +244,34 @@ def adjust(
 ) -> None:
     """One row-wise Adagrad step for each of `nodes`.
 
-    `errors` is uint8, `count` a source. `factors[:, place]` is three numbers for each of `nodes`, which need all the
-    columns and so come from the worker: the inverse of the row's length, the sum over its slots of error * cosine,
-    and a weight. A target's error is its weight, and a negative's is -errors * the source's weight.
+    `errors` is uint8 [source][2][DRAWS]: the position of the drawn negative within each group, and then its error, of
+    which the largest is LARGEST_ERROR. `factors[:, place]` is three numbers for each of `nodes`, which need all the
+    columns: the inverse of the row's length, the sum over its slots of error * cosine, and a weight. A target's error
+    is its weight, and a drawn negative's is -its byte * the source's weight.
 
     With d = row * inverse, a row's gradient is (the sum of error * the other row's d, less that sum * d) * inverse,
     and its step is as in `skipgram.adjust`. A piece reads its negatives first and moves them last. In between, it
-    reads BLOCK sources at a time, and then moves each one's targets and itself.
+    reads each source, and then moves its targets and itself.
     """
-    width = rows.shape[2]
-    sources = int(lengths.sum())
-    work = scratch(*[BLOCK * width] * 2, *[count * width] * 2, BLOCK * (count + LINE), width)
-    _adjust(rows, history, nodes, lengths, sources, each, count, errors, factors, gain, rate, tuple(work))
+    batch = nodes, lengths, int(lengths.sum()), each, count
+    work = _room_for_steps(rows.shape[2], count)
+    _adjust(rows, history, batch, (0, len(lengths), 0), errors, factors, gain, rate, work)
+
+
+def _room_for_steps(width: int, count: int) -> Any:
+    return tuple(scratch(width, width, width, count * width, count * width))
 
 
 @kernel
 def _adjust(
-    rows: Any, history: Any, nodes: Any, lengths: Any, sources: int, each: int, count: int,
-    errors: Any, factors: Any, gain: Any, rate: Any, work: Any,
-) -> None:  # fmt: skip
-    u, step_u, noise, step_noise, g, step_v = work
+    rows: Any, history: Any, batch: Any, span: Any, errors: Any, factors: Any, gain: Any, rate: Any, work: Any
+) -> None:
+    nodes, lengths, sources, each, count = batch
+    u, step_u, step_v, noise, step_noise = work
     inverses, radial, weights = factors[0], factors[1], factors[2]
     width = rows.shape[2]
-    padded = count + LINE
-    end = 0
-    for piece in range(len(lengths)):
+    end = span[2]
+    for piece in range(span[0], span[1]):
         first = end
         end = end + wide(lengths[piece])
         shared = sources * (1 + each) + piece * count
@@ -167,102 +279,53 @@ def _adjust(
             _prefetch(rows, history, nodes, shared + k)
             set_row(noise, k * width, inverses[at(shared + k)], rows, _start(rows, nodes[at(shared + k)]), width)
             set_row(step_noise, k * width, -radial[at(shared + k)], noise, k * width, width)
-        for i in range(first, end, BLOCK):
-            n = min(BLOCK, end - i)
-            for r in range(n):
-                _prefetch(rows, history, nodes, i + r)
-                set_row(u, r * width, inverses[at(i + r)], rows, _start(rows, nodes[at(i + r)]), width)
-                weight = -weights[at(i + r)]
-                for k in range(count):
-                    g[at(r * padded + k)] = weight * F(errors[at((i + r) * count + k)])
-            for k in range(0, count, TILE):
-                add_product(step_noise, k * width, width, g, k, 1, padded, u, 0, width, n, width)
-            for r in range(0, n, TILE):
-                product(step_u, r * width, width, g, r * padded, padded, 1, noise, 0, width, count, width)
-            for r in range(n):
-                for place in range(sources + (i + r) * each, sources + (i + r + 1) * each):
-                    _prefetch(rows, history, nodes, place)
-                    node, inverse, weight = nodes[at(place)], inverses[at(place)], weights[at(place)]
-                    add_row(step_u, r * width, weight * inverse, rows, _start(rows, node), width)
-                    set_row(step_v, 0, weight, u, r * width, width)
-                    add_row(step_v, 0, -radial[at(place)] * inverse, rows, _start(rows, node), width)
-                    _adagrad(rows, history, node, step_v, 0, inverse, rate, gain)
-                add_row(step_u, r * width, -radial[at(i + r)], u, r * width, width)
-                _adagrad(rows, history, nodes[at(i + r)], step_u, r * width, inverses[at(i + r)], rate, gain)
+        for i in range(first, end):
+            _prefetch(rows, history, nodes, i)
+            set_row(u, 0, inverses[at(i)], rows, _start(rows, nodes[at(i)]), width)
+            set_row(step_u, 0, -radial[at(i)], u, 0, width)
+            for j in range(DRAWS):
+                k = wide(errors[at(2 * i * DRAWS + j)]) * DRAWS + j
+                error = -weights[at(i)] * F(errors[at((2 * i + 1) * DRAWS + j)])
+                add_row(step_u, 0, error, noise, k * width, width)
+                add_row(step_noise, k * width, error, u, 0, width)
+            for place in range(sources + i * each, sources + (i + 1) * each):
+                _prefetch(rows, history, nodes, place)
+                node, inverse, weight = nodes[at(place)], inverses[at(place)], weights[at(place)]
+                add_row(step_u, 0, weight * inverse, rows, _start(rows, node), width)
+                set_row(step_v, 0, weight, u, 0, width)
+                add_row(step_v, 0, -radial[at(place)] * inverse, rows, _start(rows, node), width)
+                _adagrad(rows, history, node, step_v, 0, inverse, rate, gain)
+            _adagrad(rows, history, nodes[at(i)], step_u, 0, inverses[at(i)], rate, gain)
         for k in range(count):
             node, inverse = nodes[at(shared + k)], inverses[at(shared + k)]
             _adagrad(rows, history, node, step_noise, k * width, inverse, rate, gain)
 
 
-def errors(
-    parts: np.ndarray, squares: np.ndarray, nodes: np.ndarray, lengths: np.ndarray, each: int, count: int,
+def train(
+    rows: np.ndarray,
+    history: np.ndarray,
+    nodes: np.ndarray,
+    lengths: np.ndarray,
+    each: int,
+    count: int,
     temperature: float,
-) -> tuple[np.ndarray, np.ndarray, float]:  # fmt: skip
-    """The `errors` and `factors` of `adjust`, and the mean loss, from each slice's `cosines`.
+    gain: np.float32,
+    rate: np.float32,
+) -> tuple[float, float]:
+    """`cosines`, `errors` and `adjust` for each piece in turn, on a slice that has every column.
 
-    A target's error is 1. A negative's is -each * the softmax of cosine / temperature over the source's negatives, as
-    a byte that is LARGEST_ERROR for the nearest. A negative that is the source itself takes no part. The loss is the
-    cross-entropy of each source's first target among its negatives.
+    Gives the sum of the losses, which is NaN if a row is not finite, and the number of sources.
     """
-    whole = squares.sum(axis=0)
-    sources = int(lengths.sum())
-    out = np.empty(sources * count, np.uint8)
-    factors = np.zeros((3, len(nodes)), F)
-    factors[0] = 1 / np.sqrt(whole)
-    work = np.empty(count + each, F), np.empty(count, F)
-    shares = np.sqrt(squares / whole)
-    loss = _errors(parts, shares, nodes, lengths, sources, each, count, F(1 / temperature), work, out, factors)
-    return out, factors, loss / sources
-
-
-@kernel
-def _errors(
-    parts: Any, shares: Any, nodes: Any, lengths: Any, sources: int, each: int, count: int, sharpness: Any,
-    work: Any, out: Any, factors: Any,
-) -> float:  # fmt: skip
-    cosines, powers = work
-    bits = powers.view(np.int32)
-    radial = factors[1]
-    weights = factors[2]
+    batch = nodes, lengths, int(lengths.sum()), each, count
+    measuring, parts, squares = _room_for_cosines(rows.shape[2], batch)
+    weighing, found, factors = _room_for_errors(1, batch)
+    moving = _room_for_steps(rows.shape[2], count)
     loss = 0.0
-    end = 0
-    for piece in range(len(lengths)):
-        first = end
-        end = end + wide(lengths[piece])
-        shared = sources * (1 + each) + piece * count
-        for i in range(first, end):
-            slot = i * (count + each)
-            targets = sources + i * each
-            source = nodes[at(i)]
-            for k in range(count + each):
-                cosines[at(k)] = 0
-            for s in range(len(parts)):
-                part, share = parts[s], shares[s]
-                own = share[at(i)] * F(1 / STEPS_PER_COSINE)
-                for k in range(count):
-                    cosines[at(k)] += own * share[at(shared + k)] * F(part[at(slot + k)])
-                for t in range(each):
-                    cosines[at(count + t)] += own * share[at(targets + t)] * F(part[at(slot + count + t)])
-            exponentials(powers, sharpness, cosines, count)
-            for k in range(count):
-                powers[at(k)] *= F(nodes[at(shared + k)] != source)
-            top = np.int32(27 << 23)  # the largest power, or 2 ** -100; found on the bits, which vectorises
-            for k in range(count):
-                top = np.int32(max(top, bits[at(k)]))
-            unit = np.int32(top).view(F) / F(LARGEST_ERROR)
-            total = np.int32(0)
-            inverse = F(1) / unit
-            for k in range(count):
-                powers[at(k)] = np.rint(powers[at(k)] * inverse)
-            for k in range(count):
-                error = np.int32(powers[at(k)])
-                out[at(i * count + k)], total = error, np.int32(total + error)
-            loss += np.log1p(unit * F(total) * np.exp(-cosines[at(count)] * sharpness))
-            for t in range(each):
-                weights[at(targets + t)], radial[at(targets + t)] = 1, cosines[at(count + t)]
-                radial[at(i)] += cosines[at(count + t)]
-            weight = weights[at(i)] = F(each) / F(max(total, np.int32(1)))
-            radial[at(i)] -= weight * dot(powers, 0, cosines, 0, count)
-            for k in range(count):
-                radial[at(shared + k)] -= weight * powers[at(k)] * cosines[at(k)]
-    return loss
+    first = 0
+    for piece, length in enumerate(lengths.tolist()):
+        span = piece, piece + 1, first
+        _cosines(rows, history, batch, span, measuring, parts, squares)
+        loss += _errors(parts[None], squares[None], batch, span, F(1 / temperature), weighing, found, factors)
+        _adjust(rows, history, batch, span, found, factors, gain, rate, moving)
+        first += length
+    return loss if np.isfinite(squares).all() else np.nan, first

@@ -269,6 +269,31 @@ def exponentials(_: Any, out: Any, factor: Any, a: Any, count: Any) -> Any:
 
 
 @intrinsic
+def draw_by_lane(_: Any, drawn: Any, a: Any, count: Any, point: Any) -> Any:
+    """Read `a` as whole lines, and turn each of its LINE columns into running sums.
+
+    The int32 drawn[column] becomes the first line whose sum is above `point` times the column's total, or the last.
+    """
+
+    def emit(*call: Any) -> None:
+        e = _Emitter(*call, lanes=LINE)
+        drawn, a, count, point = e.arguments
+        b = e.builder
+        total = cgutils.alloca_once_value(b, e.zero)
+        with e.vectors(count) as v:
+            b.store(b.fadd(b.load(total), e.load(a, v)), total)
+            e.store(b.load(total), a, v)
+        wanted = b.fmul(b.load(total), e.splat(point))
+        integers = ir.VectorType(_I32, LINE)
+        passed = cgutils.alloca_once_value(b, ir.Constant(integers, None))
+        with e.vectors(b.sub(count, _I64(LINE))) as v:
+            b.store(b.add(b.load(passed), b.zext(b.fcmp_ordered("<=", e.load(a, v), wanted), integers)), passed)
+        e.store(b.load(passed), drawn)
+
+    return types.void(drawn, a, types.int64, types.float32), emit
+
+
+@intrinsic
 def dot(_: Any, a: Any, a_at: Any, b: Any, b_at: Any, width: Any) -> Any:
     """The dot product of two rows of whole cache lines."""
 

@@ -4,6 +4,8 @@
 is their two Adagrad sums. A batch is `tokens`, the walks end to end, with their `lengths`, and `negatives[walk]`.
 A walk of n tokens has n * NEGATIVES slots of u[token] . v[negative], then n * 2 * window slots of
 u[token] . v[context], far left to far right. A context beyond the walk's end has the product 0 and no effect.
+
+The kernels take some `walks` of the batch: the first, their end, and the position of the first one's first token.
 """
 
 import math
@@ -43,6 +45,7 @@ _LOGIT = np.arange(256).astype(np.int8) / STEPS_PER_LOGIT
 POSITIVE_LOSS = np.logaddexp(0, -_LOGIT)
 NEGATIVE_LOSS = np.logaddexp(0, _LOGIT)
 
+LOSS_SAMPLE = 16  # the loss is measured on one walk in this many
 AHEAD = 8  # entries, whose rows are on their way from memory
 
 
@@ -102,30 +105,30 @@ def dots(
     rows: np.ndarray, history: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, negatives: np.ndarray, window: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """This slice's part of every slot's dot product, as int8 multiples of one scale a walk."""
-    width = rows.shape[2]
+    work, out, scales = _room_for_dots(rows.shape[2], lengths, window)
+    _dots(rows, history, (tokens, lengths, negatives.ravel(), window), (0, len(lengths), 0), work, out, scales)
+    return out, scales
+
+
+def _room_for_dots(width: int, lengths: np.ndarray, window: int) -> tuple[Any, np.ndarray, np.ndarray]:
     slots = NEGATIVES + 2 * window
     longest = int(lengths.max()) + TILE
     span = whole_lines(2 * window + TILE)  # room for the contexts that a tile's products cover
     padded = whole_lines(longest + span) | LINE  # an odd number of lines, so that a column's share no set of the cache
     u, v, v_t = scratch(longest * width, padded * width, width * padded)
     noise, noise_t, band, part = scratch(NEGATIVES * width, width * NEGATIVES, TILE * span, longest * slots)
-    out = np.empty(len(tokens) * slots, np.int8)
-    scales = np.empty(len(lengths), F)
-    work = u, v, v_t, noise, noise_t, band, part, part.view(np.int32)
-    _dots(rows, history, tokens, lengths, negatives.ravel(), window, span, padded, work, out, scales)
-    return out, scales
+    work = span, padded, u, v, v_t, noise, noise_t, band, part, part.view(np.int32)
+    return work, np.empty(int(lengths.sum()) * slots, np.int8), np.empty(len(lengths), F)
 
 
 @kernel
-def _dots(
-    rows: Any, history: Any, tokens: Any, lengths: Any, negatives: Any,
-    window: int, span: int, padded: int, work: Any, out: Any, scales: Any,
-) -> None:  # fmt: skip
-    u, v, v_t, noise, noise_t, band, part, bits = work
+def _dots(rows: Any, history: Any, batch: Any, walks: Any, work: Any, out: Any, scales: Any) -> None:
+    tokens, lengths, negatives, window = batch
+    span, padded, u, v, v_t, noise, noise_t, band, part, bits = work
     width = rows.shape[2]
     slots = NEGATIVES + 2 * window
-    start = 0
-    for walk in range(len(lengths)):
+    start = walks[2]
+    for walk in range(walks[0], walks[1]):
         n = wide(lengths[walk])
         _gather(u, 0, rows, tokens, start, n, U, 0)
         _gather(v, window, rows, tokens, start, n, V, window)
@@ -187,7 +190,12 @@ def adjust(
     from the same old values, so a step for each would overshoot. No step is longer than rate / sqrt(gain).
     `logits` holds the summed dot products as int8, viewed as uint8.
     """
-    width = rows.shape[2]
+    batch = tokens, lengths, negatives.ravel(), window
+    work = _room_for_steps(rows.shape[2], tokens, lengths, window)
+    _adjust(rows, history, batch, (0, len(lengths), 0), logits, gain, rate, decay, *work)
+
+
+def _room_for_steps(width: int, tokens: np.ndarray, lengths: np.ndarray, window: int) -> tuple[Any, Any]:
     longest = int(lengths.max()) + TILE
     span = 2 * window + TILE
     # u, v and the errors g have `window` rows of zeros before the walk. A row of g: negatives, guard, band, guard.
@@ -196,8 +204,7 @@ def adjust(
     noise, step_u, step_v = scratch(NEGATIVES * width, TILE * width, TILE * width)
     own = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.uint8)
     work = u, v, g, noise, step_u, step_v, own, np.ones(NEGATIVES, F), *_context_weights(window)
-    repeats = *_find_repeats(tokens, lengths), aligned_zeros(longest * 2 * width)
-    _adjust(rows, history, tokens, lengths, negatives.ravel(), window, logits, gain, rate, decay, work, repeats)
+    return work, (*_find_repeats(tokens, lengths), aligned_zeros(longest * 2 * width))
 
 
 def _find_repeats(tokens: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -237,9 +244,10 @@ def _context_weights(window: int) -> list[np.ndarray]:
 
 @kernel
 def _adjust(
-    rows: Any, history: Any, tokens: Any, lengths: Any, negatives: Any,
-    window: int, logits: Any, gain: Any, rate: Any, decay: Any, work: Any, repeats: Any,
+    rows: Any, history: Any, batch: Any, walks: Any,
+    logits: Any, gain: Any, rate: Any, decay: Any, work: Any, repeats: Any,
 ) -> None:  # fmt: skip
+    tokens, lengths, negatives, window = batch
     u, v, g, noise, step_u, step_v, steps, even, left, right, reach = work
     previous, last, sums = repeats  # `sums` has the U and V gradients so far, at each place that is not the last
     width = rows.shape[2]
@@ -247,8 +255,8 @@ def _adjust(
     span = 2 * window + TILE
     band = NEGATIVES + GUARD
     stride = NEGATIVES + 2 * window + 1 + 2 * GUARD
-    start = 0
-    for walk in range(len(lengths)):
+    start = walks[2]
+    for walk in range(walks[0], walks[1]):
         n = wide(lengths[walk])
         _gather(u, window, rows, tokens, start, n, U, window + TILE)
         _gather(v, window, rows, tokens, start, n, V, window + TILE)
@@ -317,15 +325,15 @@ def sum_parts(parts: Sequence[tuple[np.ndarray, np.ndarray]], lengths: np.ndarra
     """Each slice's int8 products and their scales, added up to one-byte logits: int8, viewed as uint8."""
     dots, scales = map(np.stack, zip(*parts, strict=True))
     logits = np.empty(dots.shape[1], np.int8)
-    _sum_parts(dots, scales, lengths, slots, np.empty(int(lengths.max()) * slots, F), logits)
+    _sum_parts(dots, scales, lengths, (0, len(lengths), 0), slots, np.empty(int(lengths.max()) * slots, F), logits)
     return logits.view(np.uint8)
 
 
 @kernel
-def _sum_parts(dots: Any, scales: Any, lengths: Any, slots: int, total: Any, logits: Any) -> None:
+def _sum_parts(dots: Any, scales: Any, lengths: Any, walks: Any, slots: int, total: Any, logits: Any) -> None:
     """A walk at a time, so that the float sums stay in the cache."""
-    start = 0
-    for walk in range(len(lengths)):
+    start = walks[2] * slots
+    for walk in range(walks[0], walks[1]):
         size = wide(lengths[walk]) * slots
         for t in range(size):
             total[at(t)] = 0
@@ -337,6 +345,45 @@ def _sum_parts(dots: Any, scales: Any, lengths: Any, slots: int, total: Any, log
         for t in range(size):
             logits[at(start + t)] = np.int8(np.int32(np.rint(min(F(127), max(F(-127), total[at(t)])))))
         start += size
+
+
+def train(
+    rows: np.ndarray,
+    history: np.ndarray,
+    tokens: np.ndarray,
+    lengths: np.ndarray,
+    negatives: np.ndarray,
+    window: int,
+    gain: np.float32,
+    rate: np.float32,
+    decay: np.float32,
+) -> tuple[float, float]:
+    """`dots`, `sum_parts` and `adjust` for each walk in turn, on a slice that has every column.
+
+    So a walk's rows come from memory once. Gives the `loss`, which is NaN if a product is not finite.
+    """
+    batch = tokens, lengths, negatives.ravel(), window
+    measuring, parts, scales = _room_for_dots(rows.shape[2], lengths, window)
+    moving = _room_for_steps(rows.shape[2], tokens, lengths, window)
+    total = np.empty(int(lengths.max()) * (NEGATIVES + 2 * window), F)
+    logits = np.empty(len(parts), np.uint8)
+    _train(rows, history, batch, measuring, parts[None], scales[None], total, logits, gain, rate, decay, *moving)
+    return loss(logits, lengths, window, LOSS_SAMPLE) if np.isfinite(scales).all() else (np.nan, 1)
+
+
+@kernel
+def _train(
+    rows: Any, history: Any, batch: Any, measuring: Any, parts: Any, scales: Any, total: Any,
+    logits: Any, gain: Any, rate: Any, decay: Any, moving: Any, repeats: Any,
+) -> None:  # fmt: skip
+    _, lengths, _, window = batch
+    start = wide(0)
+    for walk in range(len(lengths)):
+        one = walk, walk + 1, start
+        _dots(rows, history, batch, one, measuring, parts[0], scales[0])
+        _sum_parts(parts, scales, lengths, one, NEGATIVES + 2 * window, total, logits.view(np.int8))
+        _adjust(rows, history, batch, one, logits, gain, rate, decay, moving, repeats)
+        start += wide(lengths[walk])
 
 
 @kernel

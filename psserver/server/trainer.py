@@ -56,7 +56,9 @@ def train_method(find: Callable[[Route], SliceStore], long_calls: threading.Sema
                     store.adjust(opening, kept, request.update)
                 kept = None
                 reply = TrainReply()
-                if request.HasField("batch"):
+                if request.batch.HasField("rate"):
+                    reply = store.train(opening, request.batch)
+                elif request.HasField("batch"):
                     kept, reply = store.dots(opening, request.batch)
                 yield reply
 

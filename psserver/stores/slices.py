@@ -15,6 +15,7 @@ from psembed.psserver.kernels.line import U, V
 from psembed.psserver.kernels.simd import LINE
 from psembed.psserver.kernels.skipgram import multiply
 from psembed.psserver.specs import (
+    DRAWS,
     EDGE_SLOTS,
     FIRST_HISTORY,
     MAX_MESSAGE_BYTES,
@@ -38,6 +39,7 @@ LAYOUT: Layout = {"lanes": (_LANE, (MAX_LANES,)), "slice": (_SLICE, (1,))}
 
 MAX_TARGETS = 64
 MAX_NEGATIVES = 1024
+LEAST_TEMPERATURE = 0.02  # below which a softmax's powers could overflow
 
 
 class Progress:
@@ -111,22 +113,31 @@ class EdgeBatch(NamedTuple):
     parts: np.ndarray
 
 
-def check_edges(opening: pb.OpenSession, request: pb.Batch, nodes: int, dim: int, columns: range) -> EdgeBatch:
+def _lengths(request: pb.Batch, piece: str, member: str) -> np.ndarray:
     lengths = unpack_indexes(request.lengths, np.uint16, "lengths", MAX_PIECE + 1)
-    require(len(lengths) and lengths.all(), "a batch has at least one piece, and a piece at least one edge")
-    require(0 <= request.position < 2**62, "the batch's position is out of range")
+    require(len(lengths) and lengths.all(), f"a batch has at least one {piece}, and a {piece} at least one {member}")
+    require(0 <= request.position < PAST_THE_END, "the batch's position is out of range")
+    return lengths
+
+
+def _negatives(opening: pb.OpenSession, request: pb.Batch, nodes: int, pieces: int) -> np.ndarray:
+    ranges = unpack_indexes(request.ranges, np.int32, "ranges", nodes, pieces * NEGATIVES // opening.range_size)
+    return ((ranges[:, None] + np.arange(opening.range_size, dtype=np.int32)) % np.int32(nodes)).reshape(-1, NEGATIVES)
+
+
+def check_edges(opening: pb.OpenSession, request: pb.Batch, nodes: int, dim: int, columns: range) -> EdgeBatch:
+    lengths = _lengths(request, "piece", "edge")
     count = int(lengths.sum())
-    size = opening.range_size
     cut = request.first_order_columns
     require(count * EDGE_SLOTS <= MAX_MESSAGE_BYTES // 2, "the batch is too large")
     require(0 <= cut <= dim, f"`first_order_columns` is 0 to {dim}")
     ends = [unpack_indexes(getattr(request, name), np.int32, name, nodes, count) for name in ("tokens", "targets")]
-    ranges = unpack_indexes(request.ranges, np.int32, "ranges", nodes, len(lengths) * NEGATIVES // size)
-    negatives = (ranges[:, None] + np.arange(size, dtype=np.int32)) % np.int32(nodes)
     before = min(max(cut - columns.start, 0), len(columns))
     orders = np.array([(0, before, U)] * (cut > 0) + [(before, len(columns) - before, V)] * (cut < dim))
     parts = orders[(request.position + np.arange(len(lengths))) % len(orders)]
-    return EdgeBatch(request.position, np.stack(ends), lengths, negatives.reshape(-1, NEGATIVES), parts)
+    return EdgeBatch(
+        request.position, np.stack(ends), lengths, _negatives(opening, request, nodes, len(lengths)), parts
+    )
 
 
 class SoftmaxBatch(NamedTuple):
@@ -149,9 +160,7 @@ class SoftmaxBatch(NamedTuple):
 
 
 def check_softmax(request: pb.Batch, nodes: int) -> SoftmaxBatch:
-    lengths = unpack_indexes(request.lengths, np.uint16, "lengths", MAX_PIECE + 1)
-    require(len(lengths) and lengths.all(), "a batch has at least one piece, and a piece at least one source")
-    require(0 <= request.position < 2**62, "the batch's position is out of range")
+    lengths = _lengths(request, "piece", "source")
     require(not (request.ranges or request.targets), "a batch for a softmax has all its nodes in `tokens`")
     sources = int(lengths.sum())
     each = request.softmax.targets
@@ -164,7 +173,8 @@ def check_softmax(request: pb.Batch, nodes: int) -> SoftmaxBatch:
 
 
 def check_errors(batch: SoftmaxBatch, update: pb.Update) -> tuple[np.ndarray, np.ndarray]:
-    errors = unpack(update.errors, np.uint8, "errors", int(batch.lengths.sum()) * batch.shared)
+    errors = unpack(update.errors, np.uint8, "errors", int(batch.lengths.sum()) * 2 * DRAWS)
+    require(errors.reshape(-1, 2, DRAWS)[:, 0].max() < batch.shared // DRAWS, "a drawn negative is not in its group")
     factors = unpack(update.factors, np.float32, "factors", 3 * len(batch.nodes))
     require(np.isfinite(factors).all(), "a factor is not a finite number")
     return errors, factors.reshape(3, -1)
@@ -175,6 +185,13 @@ class WalkBatch(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     negatives: np.ndarray
+
+
+def check_walks(opening: pb.OpenSession, request: pb.Batch, nodes: int) -> WalkBatch:
+    lengths = _lengths(request, "walk", "token")
+    tokens = unpack_indexes(request.tokens, np.int32, "tokens", nodes, int(lengths.sum()))
+    require(len(tokens) * (NEGATIVES + 2 * opening.window) <= MAX_MESSAGE_BYTES // 2, "the batch is too large")
+    return WalkBatch(request.position, tokens, lengths, _negatives(opening, request, nodes, len(lengths)))
 
 
 AnyBatch = WalkBatch | EdgeBatch | SoftmaxBatch
@@ -250,35 +267,51 @@ class SliceStore(Store):
             edges = check_edges(opening, request, nodes, *self._share)
             dots, scales = line.dots(self._rows, *edges[1:])
             return edges, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
-        lengths = unpack_indexes(request.lengths, np.uint16, "lengths", MAX_PIECE + 1)
-        require(len(lengths) and lengths.all(), "a batch has at least one walk, and a walk at least one token")
-        require(0 <= request.position < 2**62, "the batch's position is out of range")
-        tokens = unpack_indexes(request.tokens, np.int32, "tokens", nodes, int(lengths.sum()))
-        require(len(tokens) * (NEGATIVES + 2 * opening.window) <= MAX_MESSAGE_BYTES // 2, "the batch is too large")
-        ranges = unpack_indexes(
-            request.ranges, np.int32, "ranges", nodes, len(lengths) * NEGATIVES // opening.range_size
-        )
-        negatives = (ranges[:, None] + np.arange(opening.range_size, dtype=np.int32)) % np.int32(nodes)
-        batch = WalkBatch(request.position, tokens, lengths, negatives.reshape(-1, NEGATIVES))
+        batch = check_walks(opening, request, nodes)
         dots, scales = skipgram.dots(self._rows, self._history, *batch[1:], opening.window)
         return batch, pb.TrainReply(dots=dots.tobytes(), scales=scales.tobytes())
 
     def adjust(self, opening: pb.OpenSession, batch: AnyBatch, update: pb.Update) -> None:
-        """Train on a kept batch, unless another attempt at the same task got there first.
-
-        The lane's position moves last. A shipment reads it before it takes the changed rows, and so never claims a
-        batch that it lacks.
-        """
+        """Train on a kept batch."""
         train = self._training(opening, batch, update)
-        end = batch.position + len(batch.lengths)
         with self._lane_lock(opening):
-            if batch.position < self._progress.position(opening.round, opening.lane):
-                return
-            train()
-            # No lock spans the processes, so the flag is raised before and after: a shipment may lower it meanwhile.
-            self._flags[_TRAINED] = self.changed[batch.tokens] = self.changed[batch.negatives] = True
-            self._flags[_TRAINED] = True
-            self._progress.advance(opening.round, opening.lane, end, batch.tokens.size, update.loss)
+            if self._is_next(opening, batch):
+                train()
+                self._advance(opening, batch, update.loss)
+
+    def train(self, opening: pb.OpenSession, request: pb.Batch) -> pb.TrainReply:
+        """Train on a batch that has its rate, with no worker between the products and the update."""
+        require(self.spec.partitions == 1, "only a slice that holds every column takes a batch with a `rate`")
+        require(not request.targets, "a batch of edges takes no `rate`")
+        state = (self._rows, self._history)
+        steps = (self._gain, np.float32(request.rate))
+        batch: WalkBatch | SoftmaxBatch
+        if request.HasField("softmax"):
+            temperature = request.softmax.temperature
+            require(temperature >= np.float32(LEAST_TEMPERATURE), f"the temperature is {LEAST_TEMPERATURE} or more")
+            batch = check_softmax(request, len(self._rows))
+            train = partial(ranking.train, *state, *batch[1:], temperature, *steps)
+        else:
+            batch = check_walks(opening, request, len(self._rows))
+            train = partial(skipgram.train, *state, *batch[1:], opening.window, *steps, np.float32(opening.decay))
+        with self._lane_lock(opening):
+            if not self._is_next(opening, batch):
+                return pb.TrainReply()
+            loss, weight = train()
+            self._advance(opening, batch, loss / weight if weight else 0)
+        return pb.TrainReply(loss=loss, weight=weight)
+
+    def _is_next(self, opening: pb.OpenSession, batch: AnyBatch) -> bool:
+        """It is not if another attempt at the same task got there first."""
+        return batch.position >= self._progress.position(opening.round, opening.lane)
+
+    def _advance(self, opening: pb.OpenSession, batch: AnyBatch, loss: float) -> None:
+        """Move the lane's position last: a shipment reads it first, and so never claims a batch that it lacks."""
+        # No lock spans the processes, so the flag is raised before and after: a shipment may lower it meanwhile.
+        self._flags[_TRAINED] = self.changed[batch.tokens] = self.changed[batch.negatives] = True
+        self._flags[_TRAINED] = True
+        end = batch.position + len(batch.lengths)
+        self._progress.advance(opening.round, opening.lane, end, batch.tokens.size, loss)
 
     def _training(self, opening: pb.OpenSession, batch: AnyBatch, update: pb.Update) -> Callable[[], None]:
         """Check the update, and return the call of the batch's kernel."""

@@ -33,7 +33,7 @@ class OpenSession(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., round: _Optional[int] = ..., lane: _Optional[int] = ..., window: _Optional[int] = ..., range_size: _Optional[int] = ..., decay: _Optional[float] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("position", "tokens", "lengths", "ranges", "targets", "first_order_columns", "softmax")
+    __slots__ = ("position", "tokens", "lengths", "ranges", "targets", "first_order_columns", "softmax", "rate")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class Batch(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ORDER_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
     position: int
     tokens: bytes
     lengths: bytes
@@ -48,15 +49,18 @@ class Batch(_message.Message):
     targets: bytes
     first_order_columns: int
     softmax: Softmax
-    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., first_order_columns: _Optional[int] = ..., softmax: _Optional[_Union[Softmax, _Mapping]] = ...) -> None: ...
+    rate: float
+    def __init__(self, position: _Optional[int] = ..., tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., ranges: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., first_order_columns: _Optional[int] = ..., softmax: _Optional[_Union[Softmax, _Mapping]] = ..., rate: _Optional[float] = ...) -> None: ...
 
 class Softmax(_message.Message):
-    __slots__ = ("targets", "negatives")
+    __slots__ = ("targets", "negatives", "temperature")
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     NEGATIVES_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     targets: int
     negatives: int
-    def __init__(self, targets: _Optional[int] = ..., negatives: _Optional[int] = ...) -> None: ...
+    temperature: float
+    def __init__(self, targets: _Optional[int] = ..., negatives: _Optional[int] = ..., temperature: _Optional[float] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("logits", "rate", "loss", "errors", "factors")
@@ -73,16 +77,20 @@ class Update(_message.Message):
     def __init__(self, logits: _Optional[bytes] = ..., rate: _Optional[float] = ..., loss: _Optional[float] = ..., errors: _Optional[bytes] = ..., factors: _Optional[bytes] = ...) -> None: ...
 
 class TrainReply(_message.Message):
-    __slots__ = ("dots", "scales", "position", "squares")
+    __slots__ = ("dots", "scales", "position", "squares", "loss", "weight")
     DOTS_FIELD_NUMBER: _ClassVar[int]
     SCALES_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     SQUARES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     dots: bytes
     scales: bytes
     position: int
     squares: bytes
-    def __init__(self, dots: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., position: _Optional[int] = ..., squares: _Optional[bytes] = ...) -> None: ...
+    loss: float
+    weight: float
+    def __init__(self, dots: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., position: _Optional[int] = ..., squares: _Optional[bytes] = ..., loss: _Optional[float] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class RowsRequest(_message.Message):
     __slots__ = ("route", "nodes")

@@ -1,6 +1,7 @@
 """Skip-gram without Spark: its recipe, its schedule, its loss, and the lanes that train it.
 
 A lane is one worker's share of a round: batches go out to the slices, partial products come in, and updates go out.
+A slice that has every column needs only the batches.
 docs/training.md and docs/refresh.md give the reasons for the recipe's constants.
 """
 
@@ -11,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from psembed.psserver.arrays import pack
 from psembed.psserver.client import Routes, Tier
 from psembed.psserver.client.slices import Session
 from psembed.psserver.kernels import skipgram
-from psembed.psserver.kernels.skipgram import NEGATIVE_LOSS, POSITIVE_LOSS, draw_ranges, sum_parts
+from psembed.psserver.kernels.skipgram import LOSS_SAMPLE, NEGATIVE_LOSS, POSITIVE_LOSS, draw_ranges, sum_parts
 from psembed.psserver.specs import BLOCK_BYTES, EDGE_SLOTS, FIRST_HISTORY, NEGATIVES, STEPS_PER_LOGIT
 from psembed.psserver.wire import slices_pb2 as pb
 
@@ -33,7 +34,7 @@ UNTRAINED = math.log(2)  # the loss of a pair whose dot product is 0
 TOLERATED = 1.15 * UNTRAINED
 PATIENCE = 50
 
-LOSS_SAMPLE = 16  # the loss is measured on one walk in this many
+WHOLE_BATCHES = 4  # go as one to a slice that has every column, where none of their tokens is in flight
 
 _SIGMOID = (1 / (1 + np.exp(-np.arange(256).astype(np.int8) / STEPS_PER_LOGIT))).astype(np.float32)
 
@@ -237,6 +238,17 @@ def one_ahead(runs: Iterator[Pieces]) -> Generator[Pieces, None, None]:
             yield run
 
 
+def _batches(runs: Iterator[Pieces], start: int, size: int) -> Iterator[Pieces]:
+    """From the position `start` on, with up to `size` tokens or a single piece each."""
+    for run in runs:
+        ends = np.r_[0, np.cumsum(run.lengths)]
+        first = max(0, start - run.position)
+        while first < len(run.lengths):
+            last = max(first + 1, int(np.searchsorted(ends, ends[first] + size, "right")) - 1)
+            yield Pieces(run.position + first, run.tokens[ends[first] : ends[last]], run.lengths[first:last])
+            first = last
+
+
 class Pace(Protocol):
     """What rounds and lanes ask of an objective's schedule."""
 
@@ -247,6 +259,8 @@ class Pace(Protocol):
     def lanes(self, workers: int) -> int: ...
 
     def batch_tokens(self, lanes: int) -> int: ...
+
+    def rate_at(self, progress: float) -> float: ...
 
 
 P = TypeVar("P", bound=Pace)
@@ -265,6 +279,9 @@ class BaseLane(ABC, Generic[P]):
     # A store takes rounds in rising order only, so those of a second training go on from the first one's numbers.
     first_round: int = field(default=0, kw_only=True)
 
+    # Whether a slice that has every column knows how to answer its own products.
+    leaves_update: ClassVar[bool] = True
+
     def train(self, tier: Tier, feed: Feed, end: int) -> LossCurve:
         """Train on the feed's pieces, whose positions are below `end`.
 
@@ -273,6 +290,8 @@ class BaseLane(ABC, Generic[P]):
         when every replica has its updates, since nothing would make them up later.
         """
         watch = self._watch()
+        size = self.schedule.batch_tokens(self.lanes)
+        whole = self.leaves_update and tier.routes(self.store).store.spec.partitions == 1
         reached = 0
 
         def attempt(routes: Routes) -> bool:
@@ -282,10 +301,13 @@ class BaseLane(ABC, Generic[P]):
             try:
                 position = session.connect(routes)
                 with closing(one_ahead(feed(position))) as runs:
-                    for batch in self._batches(runs, position):
-                        replies = session.exchange(update, self._message(batch))
+                    for batch in _batches(runs, position, size * WHOLE_BATCHES if whole else size):
                         progress = (self.round + batch.position / end) / self.rounds
-                        update = self._update(batch, replies, progress, watch)
+                        if whole:
+                            self._train_whole(session, batch, progress, watch)
+                        else:
+                            replies = session.exchange(update, self._message(batch))
+                            update = self._update(batch, replies, progress, watch)
                         reached = max(reached, batch.position + len(batch.lengths))
                 session.exchange(update, None)
                 session.flush(routes)
@@ -303,15 +325,14 @@ class BaseLane(ABC, Generic[P]):
         watch.check()
         return watch.curve
 
-    def _batches(self, runs: Iterator[Pieces], start: int) -> Iterator[Pieces]:
-        size = self.schedule.batch_tokens(self.lanes)
-        for run in runs:
-            ends = np.r_[0, np.cumsum(run.lengths)]
-            first = max(0, start - run.position)
-            while first < len(run.lengths):
-                last = max(first + 1, int(np.searchsorted(ends, ends[first] + size, "right")) - 1)
-                yield Pieces(run.position + first, run.tokens[ends[first] : ends[last]], run.lengths[first:last])
-                first = last
+    def _train_whole(self, session: Session, batch: Pieces, progress: float, watch: LossWatch) -> None:
+        message = self._message(batch)
+        message.rate = self.schedule.rate_at(progress)
+        (reply,) = session.exchange(None, message)
+        if math.isnan(reply.loss):
+            raise diverged("dot products are no longer finite")
+        if reply.weight:
+            watch.add(progress, reply.loss, reply.weight)
 
     def _watch(self) -> LossWatch:
         return LossWatch()
@@ -376,6 +397,8 @@ def decay_for(mean_degree: float) -> float:
 class EdgeLane(Lane):
     first_order_columns: int
 
+    leaves_update = False
+
     def _message(self, batch: Pieces) -> pb.Batch:
         message = super()._message(Pieces(batch.position, batch.tokens[::2], batch.lengths // 2))
         message.targets = pack(batch.tokens[1::2], np.int32)
@@ -393,6 +416,8 @@ class EdgeLane(Lane):
 @dataclass(frozen=True)
 class TypedLane(Lane):
     type_sizes: tuple[int, ...]
+
+    leaves_update = False
 
     def noise(self, batch: Pieces) -> tuple[np.ndarray, np.ndarray]:
         """The type and the first row of each range, as [piece, range]."""

@@ -4,7 +4,7 @@ import pytest
 
 from psembed.errors import InputError
 from psembed.pipeline.algorithms.sampled import SkipGram
-from psembed.pipeline.job import Capacity, Reading, check_fit, describe, server_bytes
+from psembed.pipeline.job import Capacity, Reading, check_fit, describe, laid_out, server_bytes
 from psembed.pipeline.settings import Settings
 from psembed.psserver.specs import MAX_NODES
 
@@ -23,6 +23,15 @@ def test_twenty_million_nodes_are_sized_before_loading(servers, replicas):
     check_fit(wanted, Capacity(servers, int(1.1 * matrices)), replicas, print)
     with pytest.raises(InputError, match="does not fit"):
         check_fit(wanted, Capacity(servers, int(matrices)), replicas, print)
+
+
+@pytest.mark.parametrize(
+    ("each", "one_host", "replicas", "slices"),
+    [(2 << 30, True, 1, 1), (1 << 30, True, 1, 4), (2 << 30, False, 1, 4), (2 << 30, True, 2, 4)],
+)
+def test_one_host_gets_one_slice_if_that_fits_a_server(each, one_host, replicas, slices):
+    wanted = laid_out(lambda servers: needs(1_000_000, servers), Capacity(4, each, one_host), replicas)
+    assert wanted.stores["vectors"].partitions == slices
 
 
 def test_too_many_nodes_are_refused():

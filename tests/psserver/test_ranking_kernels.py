@@ -6,8 +6,7 @@ import pytest
 from psembed.errors import InputError
 from psembed.psserver.arrays import pack
 from psembed.psserver.kernels import ranking
-from psembed.psserver.kernels.ranking import BLOCK
-from psembed.psserver.specs import slice_columns
+from psembed.psserver.specs import DRAWS, slice_columns
 from psembed.psserver.stores.slices import SliceStore
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import SlicesSpec, StoreSpec
@@ -28,8 +27,8 @@ def stores_of(rows, slices):
     return stores
 
 
-def batch_of(nodes, lengths, each, count, **more):
-    shape = pb.Softmax(targets=each, negatives=count)
+def batch_of(nodes, lengths, each, count, temperature=0.1, **more):
+    shape = pb.Softmax(targets=each, negatives=count, temperature=temperature)
     return pb.Batch(tokens=pack(nodes, np.int32), lengths=pack(lengths, np.uint16), softmax=shape, **more)
 
 
@@ -50,14 +49,16 @@ class Case:
         self.kept, replies = zip(*(store.dots(OPENING, request) for store in self.stores), strict=True)
         self.parts = np.stack([np.frombuffer(reply.dots, np.int8) for reply in replies])
         self.squares = np.stack([np.frombuffer(reply.squares, np.float32) for reply in replies])
-        errors, self.factors, self.loss = ranking.errors(
+        self.drawn, self.factors, self.loss = ranking.errors(
             self.parts, self.squares, self.nodes, self.lengths, each, count, temperature
         )
-        self.errors = errors.reshape(sources, count)
+        positions, errors = self.drawn.reshape(sources, 2, DRAWS).transpose(1, 0, 2).astype(int)
+        self.errors = np.zeros((sources, count))
+        np.put_along_axis(self.errors, positions * DRAWS + np.arange(DRAWS), errors, axis=1)
 
     def adjust(self):
         """The rows afterwards, as [node, (U, V), column]."""
-        update = pb.Update(errors=self.errors.tobytes(), factors=self.factors.tobytes(), rate=RATE)
+        update = pb.Update(errors=self.drawn.tobytes(), factors=self.factors.tobytes(), rate=RATE)
         everyone, found = pb.RowsRequest(nodes=pack(range(len(self.rows)), np.int32)), []
         for store, kept in zip(self.stores, self.kept, strict=True):
             store.adjust(OPENING, kept, update)
@@ -87,7 +88,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_errors_are_the_softmax_of_whole_cosines_with_any_slicing(shape):
+def test_each_groups_error_is_its_part_of_the_softmax_of_whole_cosines_with_any_slicing(shape):
     case = Case(0, *shape)
     negative, positive = case.cosines(case.rows.astype(float))
     powers, sources = case.powers(negative), len(negative)
@@ -96,10 +97,24 @@ def test_the_errors_are_the_softmax_of_whole_cosines_with_any_slicing(shape):
     found = case.errors * case.factors[2, :sources, None] / case.each
     np.testing.assert_allclose(found.sum(axis=1), 1, rtol=1e-5)
     exact = powers / powers.sum(axis=1, keepdims=True)
-    assert (np.abs(found - exact) <= 0.09 * exact + found.max(axis=1, keepdims=True) / 500).all()
     assert not found[powers == 0].any()
+    found, exact = (errors.reshape(sources, -1, DRAWS).sum(axis=1) for errors in (found, exact))
+    assert (np.abs(found - exact) <= 0.09 * exact + found.max(axis=1, keepdims=True) / 500).all()
     loss = np.log1p(powers.sum(axis=1) / np.exp(positive[:, 0] / case.temperature)).mean()
-    assert case.loss == pytest.approx(loss, abs=0.05)
+    assert case.loss / sources == pytest.approx(loss, abs=0.05)
+
+
+def test_the_drawn_errors_have_the_softmax_for_their_mean():
+    random, count, sources = np.random.default_rng(0), 64, 1000
+    cosines = random.integers(-20, 20, count + 1, np.int8)
+    nodes = np.r_[np.full(sources, 100), np.full(sources, 101), range(count)].astype(np.int32)
+    drawn, factors, _ = ranking.errors(
+        np.tile(cosines, (1, sources)), np.ones((1, len(nodes)), np.float32), nodes, np.array([sources]), 1, count, 0.1
+    )
+    positions, errors = drawn.reshape(sources, 2, DRAWS).transpose(1, 0, 2).astype(int)
+    mean = np.bincount((positions * DRAWS + np.arange(DRAWS)).ravel(), (errors * factors[2, :sources, None]).ravel())
+    powers = np.exp(cosines[:count] / 127 / 0.1)
+    np.testing.assert_allclose(mean / sources, powers / powers.sum(), atol=0.003)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -122,14 +137,13 @@ def test_an_update_matches_numpy_step_for_step(shape):
         for piece in np.split(np.arange(sum(case.lengths)), np.cumsum(case.lengths)[:-1]):
             noise = direction(case.negatives[piece[0]])
             pushed = np.zeros_like(noise)
-            for block in np.split(piece, range(BLOCK, len(piece), BLOCK)):
-                for source, own in zip(block, direction(block), strict=True):
-                    errors = -weight[source] * case.errors[source]
-                    pull, pushed = errors @ noise, pushed + np.outer(errors, own)
-                    for place in case.targets[source]:
-                        pull = pull + direction(place)
-                        step(place, direction(place), own)
-                    step(source, own, pull)
+            for source in piece:
+                own, errors = direction(source), -weight[source] * case.errors[source]
+                pull, pushed = errors @ noise, pushed + np.outer(errors, own)
+                for place in case.targets[source]:
+                    pull = pull + direction(place)
+                    step(place, direction(place), own)
+                step(source, own, pull)
             for place, own, pull in zip(case.negatives[piece[0]], noise, pushed, strict=True):
                 step(place, own, pull)
     found = case.adjust()
@@ -145,6 +159,32 @@ def test_every_row_moves_along_the_numerical_gradient_of_the_objective(slices):
     nudges = 1e-6 * np.eye(rows.size).reshape(-1, *rows.shape)
     slope = np.array([case.objective(rows + nudge) - case.objective(rows - nudge) for nudge in nudges]) / 2e-6
     np.testing.assert_allclose(moves * HISTORY**0.5 / RATE, slope.reshape(rows.shape), rtol=0.1, atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(300, 128, 1, [70], 4, 64), (40, 37, 1, [21], 3, 48)])
+def test_a_slice_with_every_column_takes_the_same_step_by_itself_and_only_once(shape):
+    case = Case(5, *shape)
+    (store,) = stores_of(case.rows, 1)
+    request = batch_of(case.nodes, *shape[3:], rate=RATE)
+    first, again = store.train(OPENING, request), store.train(OPENING, request)
+    np.testing.assert_array_equal(store.arrays["rows"][:, :, : shape[1]], case.adjust())
+    assert (first.loss, first.weight, again.weight) == (pytest.approx(case.loss), sum(shape[3]), 0)
+    assert sorted(store.take_changed()) == np.unique(case.nodes).tolist()
+
+
+@pytest.mark.parametrize(
+    ("slices", "batch", "cause"),
+    [
+        (2, batch_of([0] * 18, [1], 1, 16, rate=0), "holds every column"),
+        (1, batch_of([0] * 18, [1], 1, 16, 0.01, rate=1), "temperature"),
+        (1, batch_of([0] * 18, [1], 1, 16, np.nan, rate=1), "temperature"),
+        (1, batch_of([9] * 18, [1], 1, 16, rate=1), "`tokens` has a value outside"),
+        (1, pb.Batch(targets=b"1234", rate=1), "edges takes no `rate`"),
+    ],
+)
+def test_a_bad_batch_with_a_rate_is_refused(slices, batch, cause):
+    with pytest.raises(InputError, match=cause):
+        stores_of(np.ones((9, 4)), slices)[0].train(OPENING, batch)
 
 
 def test_a_batch_that_the_lane_is_past_is_not_trained_again():
@@ -178,7 +218,12 @@ def test_a_bad_batch_is_refused(batch, cause):
 
 @pytest.mark.parametrize(
     ("errors", "factors", "cause"),
-    [(15, [1] * 54, "`errors` has 15 bytes"), (16, [1] * 53, "`factors` has"), (16, [np.nan] * 54, "not a finite")],
+    [
+        ([0] * 31, [1] * 54, "`errors` has 31 bytes"),
+        ([1] * 32, [1] * 54, "not in its group"),
+        ([0] * 32, [1] * 53, "`factors` has"),
+        ([0] * 32, [np.nan] * 54, "not a finite"),
+    ],
 )
 def test_a_bad_update_is_refused_and_does_not_move_the_lane(errors, factors, cause):
     (store,) = stores_of(np.ones((9, 4)), 1)

@@ -101,6 +101,21 @@ def test_adjust_is_row_wise_adagrad_on_the_weighted_loss(seed):
     np.testing.assert_allclose(case.history, history, rtol=2e-4)
 
 
+@pytest.mark.parametrize("seed", range(15))
+def test_training_on_whole_rows_is_the_three_steps_for_one_walk_at_a_time(seed):
+    case, apart, steps = Case(seed), Case(seed), np.float32([0.03, 0.2, 0.017])
+    for number, (walk, negatives) in enumerate(apart.walks()):
+        lengths = apart.lengths[number : number + 1]
+        batch = apart.rows, apart.history, walk, lengths, negatives, apart.window
+        logits = frozen(skipgram.sum_parts([skipgram.dots(*batch)], lengths, apart.slots))
+        skipgram.adjust(*batch, logits, *steps)
+        if number == 0:
+            loss = skipgram.loss(logits, lengths, apart.window, 1)
+    assert skipgram.train(*case.batch, *steps) == loss
+    np.testing.assert_array_equal(case.rows, apart.rows)
+    np.testing.assert_array_equal(case.history, apart.history)
+
+
 @pytest.mark.parametrize("nodes", [2, 300, 2**31 - 1])
 def test_repeats_are_found_within_each_walk_up_to_the_longest(nodes):
     random, lengths = np.random.default_rng(nodes), frozen(np.uint16([MAX_PIECE, 1, MAX_PIECE, 80]))

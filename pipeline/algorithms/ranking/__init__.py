@@ -4,11 +4,12 @@ This module has the constants that decide them, one run's schedule, and the publ
 a last column by which a dot product adds the target's popularity. docs/ranking.md gives the reasons.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from psembed.psserver.arrays import unit_rows
+from psembed.psserver.specs import DRAWS
 from psembed.spark_jobs.training import propagation
 
 PASSES, POPULARITY = 30, 0.03  # the defaults of two settings
@@ -34,6 +35,7 @@ class RankingRecipe:
     temperature: float = 0.07
     targets: int = 4  # drawn for each source, so that they share its products with the negatives
     negatives: int = 256
+    draws: int = field(default=DRAWS, init=False)  # of those, that a step moves; compiled into the kernels
     piece: int = 256  # sources that share their negatives
     rate: float = 0.02  # at the start, unless the user gives one
     last_rate_share: float = 0.01

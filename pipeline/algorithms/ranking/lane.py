@@ -76,7 +76,7 @@ class RankingLane(BaseLane[RankingSchedule]):
         All the targets of a piece have one type, from which its negatives then come.
         """
         recipe = self.schedule.recipe
-        each = self.schedule.recipe.targets
+        each = recipe.targets
         header = StepRequest(seed=self.walker.seed, first_walk=first * recipe.piece * each, draw=1)
         header.type_bounds = pack(self.targets.bounds, np.int32)
         sources = self.walker.draw_sources(graph, first, count)
@@ -109,15 +109,15 @@ class RankingLane(BaseLane[RankingSchedule]):
         return np.concatenate([groups[:, 0], groups[:, 1:].ravel(), negatives.ravel()], dtype=np.int32), lengths
 
     def _message(self, batch: Pieces) -> pb.Batch:
-        (nodes, lengths) = self._nodes(batch)
+        nodes, lengths = self._nodes(batch)
         recipe = self.schedule.recipe
-        shape = pb.Softmax(targets=recipe.targets, negatives=recipe.negatives)
+        shape = pb.Softmax(targets=recipe.targets, negatives=recipe.negatives, temperature=recipe.temperature)
         return pb.Batch(
             position=batch.position, tokens=nodes.tobytes(), lengths=pack(lengths, np.uint16), softmax=shape
         )
 
     def _update(self, batch: Pieces, replies: list[pb.TrainReply], progress: float, watch: LossWatch) -> pb.Update:
-        (nodes, lengths) = self._nodes(batch)
+        nodes, lengths = self._nodes(batch)
         recipe = self.schedule.recipe
         sources = int(lengths.sum())
         each = recipe.targets
@@ -127,6 +127,6 @@ class RankingLane(BaseLane[RankingSchedule]):
         if not np.isfinite(squares.sum(axis=0)).all():
             raise diverged("the lengths of rows are no longer finite")
         errors, factors, loss = ranking.errors(parts, squares, nodes, lengths, each, count, recipe.temperature)
-        loss = watch.add(progress, loss * sources, sources)
+        loss = watch.add(progress, loss, sources)
         rate = self.schedule.rate_at(progress)
         return pb.Update(errors=errors.tobytes(), factors=factors.tobytes(), rate=rate, loss=loss)

@@ -370,7 +370,7 @@ class Ranking(Algorithm):
         traffic = {
             "start": recipe.propagation_steps * step + 2 * matrix,
             "walk": self._pieces * recipe.piece * (10 + 11 * recipe.targets),
-            "train": self._pieces * slices * (piece + recipe.piece * recipe.negatives + 4 * recipe.piece_tokens),
+            "train": self._pieces * (slices * piece if slices > 1 else 4 * (recipe.piece_tokens + recipe.negatives)),
             "export": 4 * matrix,
         }
         return self._sampler.requirements(servers) | Requirements(

@@ -26,7 +26,8 @@ def edges(tmp_path):
 
 def test_a_run_is_published_whole_and_a_failed_one_leaves_it_in_place(psembed, edges, tmp_path, tier):
     out = tmp_path / "out [1] *"
-    psembed("run", edges, "--out", out, "--run-id", "first", *QUICK, "--q", 0.5, "--checkpoint-seconds", 0.2)
+    flags = "--q", 0.5, "--checkpoint-seconds", 0.2, "--slices", 2
+    psembed("run", edges, "--out", out, "--run-id", "first", *QUICK, *flags)
     assert communities_found(out) > 0.9
     folder, figures = out / "runs/first", report(out)
     assert (out / "LATEST").read_text() == "first\n"

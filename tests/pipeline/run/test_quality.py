@@ -27,13 +27,13 @@ def score(data, name, out, *flags):
 )
 def test_default_settings_reach_the_stated_quality_and_traffic(data, tmp_path, name, least):
     assert score(data, name, tmp_path) >= least
-    assert report(tmp_path)["stages"]["train"]["bytes"] <= 230 * report(tmp_path)["training"]["tokens"]
+    assert report(tmp_path)["stages"]["train"]["bytes"] <= 20 * report(tmp_path)["training"]["tokens"]
 
 
 @pytest.mark.exhaustive
 def test_more_servers_or_workers_keep_the_quality(data, tmp_path):
     usual = score(data, "blogcatalog", tmp_path)
-    assert abs(score(data, "blogcatalog", tmp_path, "--servers=4") - usual) <= 0.01
+    assert abs(score(data, "blogcatalog", tmp_path, "--servers=4", "--slices=4") - usual) <= 0.01
     for workers in (8, 16):
         assert abs(score(data, "blogcatalog", tmp_path, f"--workers={workers}") - usual) <= 0.01
         assert report(tmp_path)["training"]["peak_sessions"] == workers

@@ -73,12 +73,15 @@ def test_sixteen_workers_match_one_on_a_graph_with_hubs(job):
     assert together > alone - 0.02
 
 
-def test_one_worker_with_one_seed_is_bit_exact(job):
-    np.testing.assert_array_equal(Trainer(job, ARCS, walks=2).run(), Trainer(job, ARCS, walks=2).run())
+@pytest.mark.parametrize("slices", [1, 2])
+def test_one_worker_with_one_seed_is_bit_exact(job, slices):
+    np.testing.assert_array_equal(*(Trainer(job, ARCS, slices=slices, walks=2).run() for _ in range(2)))
 
 
-def test_a_task_that_dies_and_is_retried_trains_each_batch_once(job, monkeypatch):
-    expected, trainer, add = Trainer(job, ARCS, walks=2).run(), Trainer(job, ARCS, walks=2), LossWatch.add
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_task_that_dies_and_is_retried_trains_each_batch_once(job, monkeypatch, slices):
+    whole, trainer = (Trainer(job, ARCS, slices=slices, walks=2) for _ in range(2))
+    expected, add = whole.run(), LossWatch.add
 
     def die_halfway(watch, progress, *sums):
         if progress > 0.5:
@@ -96,8 +99,9 @@ def test_a_task_that_dies_and_is_retried_trains_each_batch_once(job, monkeypatch
 
 
 @pytest.mark.parametrize(("rate", "cause"), [(1e30, "no longer finite"), (100, "loss stays")])
-def test_divergence_stops_training_early(job, rate, cause):
-    trainer = Trainer(job, ARCS, rate=rate, walks=100)
+@pytest.mark.parametrize(("slices", "walks"), [(1, 400), (2, 100)])
+def test_divergence_stops_training_early(job, rate, cause, slices, walks):
+    trainer = Trainer(job, ARCS, slices=slices, rate=rate, walks=walks)
     with pytest.raises(DivergedError, match=cause):
         trainer.run()
     assert trainer.slices.progress().positions[0] < trainer.corpus.total / 10

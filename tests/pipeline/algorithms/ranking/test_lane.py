@@ -60,7 +60,7 @@ class Trainer:
 ARCS = both_ways(communities(800, outside=0.15))
 
 
-@pytest.mark.parametrize(("dim", "slices", "lanes"), [(32, 2, 1), (17, 2, 3), (13, 5, 8)])
+@pytest.mark.parametrize(("dim", "slices", "lanes"), [(32, 1, 2), (32, 2, 1), (17, 2, 3), (13, 5, 8)])
 def test_any_shape_learns_the_communities_and_leaves_the_last_column_free(job, dim, slices, lanes):
     trainer = Trainer(job, ARCS, dim=dim, slices=slices, lanes=lanes, pieces=120)
     vectors = trainer.run(steps=1)
@@ -86,10 +86,11 @@ def test_edges_are_drawn_by_weight_and_meet_negatives_of_their_targets_type(job)
     np.testing.assert_allclose(counts[tuple(arcs.T)] / counts.sum(), weights / weights.sum(), atol=0.01)
 
 
-@pytest.mark.parametrize("types", [1, 3])
-def test_a_task_that_dies_and_is_retried_trains_each_batch_once(job, monkeypatch, types):
+@pytest.mark.parametrize(("types", "slices"), [(1, 2), (3, 2), (3, 1)])
+def test_a_task_that_dies_and_is_retried_trains_each_batch_once(job, monkeypatch, types, slices):
     bounds = np.r_[[0, 10, 500][:types], 800]
-    whole, cut = (Trainer(job, ARCS, targets=Targets(bounds, np.diff(bounds)), pieces=90) for _ in range(2))
+    targets = Targets(bounds, np.diff(bounds))
+    whole, cut = (Trainer(job, ARCS, targets=targets, slices=slices, pieces=90) for _ in range(2))
     expected, add = whole.run(steps=1), LossWatch.add
 
     def die_late(watch, progress, *sums):
@@ -114,11 +115,11 @@ GRAPHS = {
 }
 
 
-@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize(("lanes", "slices"), [(1, 1), (8, 2)])
 @pytest.mark.parametrize("shape", GRAPHS)
-def test_on_a_tiny_graph_a_nodes_neighbours_come_before_nodes_three_edges_away(job, shape, lanes):
+def test_on_a_tiny_graph_a_nodes_neighbours_come_before_nodes_three_edges_away(job, shape, lanes, slices):
     arcs = both_ways(np.array(GRAPHS[shape]))
-    vectors, adjacent = Trainer(job, arcs, lanes=lanes).run(), np.zeros((arcs.max() + 1,) * 2)
+    vectors, adjacent = Trainer(job, arcs, slices=slices, lanes=lanes).run(), np.zeros((arcs.max() + 1,) * 2)
     adjacent[tuple(arcs.T)] = 1
     cosines, far = vectors @ vectors.T, adjacent + adjacent @ adjacent == 0
     assert (np.where(adjacent, cosines, 1).min(axis=1) > np.where(far, cosines, -1).max(axis=1)).all()
@@ -130,9 +131,10 @@ def test_a_single_edge_trains_at_any_dimension(job, dim):
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-5)
 
 
-def test_a_rate_that_overflows_the_rows_stops_training(job):
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_rate_that_overflows_the_rows_stops_training(job, slices):
     with pytest.raises(DivergedError, match="no longer finite"):
-        Trainer(job, ARCS, rate=1e30).run(steps=1)
+        Trainer(job, ARCS, slices=slices, rate=1e30).run(steps=1)
 
 
 def test_the_budget_in_flight_follows_the_run_and_is_shared_by_the_workers():
