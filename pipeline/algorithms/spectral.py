@@ -127,10 +127,10 @@ class Spectral(Algorithm):
         vectors = vectors_spec(settings, nodes, settings.dim, servers)
         slices = vectors.partitions
         matrix = nodes * settings.dim * 4
-        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix
+        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix * (slices > 1)
         own = Requirements(
             {"vectors": vectors},
-            {"train": (settings.steps + 1) * step + 3 * matrix, "export": step + matrix},
+            {"train": (settings.steps + 1) * step + 3 * matrix, "export": step + 2 * matrix},
             workers * BLOCK_BYTES * MESSAGE_COPIES * -(-slices // servers),
         )
         pushed = graph_requirements(graph, servers, settings.replicas)

@@ -11,12 +11,25 @@ import numpy as np
 
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client import MakeRequest, Routes, Tier
-from psembed.psserver.specs import BLOCK_ENTRIES, slice_columns, whole_lines
+from psembed.psserver.specs import BLOCK_BYTES, BLOCK_ENTRIES, slice_columns, whole_lines
 from psembed.psserver.transport import POLL_SECONDS, Reply, answers_from
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import Empty, TierMap
 
 U, V = 0, 1
+
+
+def product_of(
+    counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: float, v: float
+) -> partial[pb.Product]:
+    return partial(
+        pb.Product,
+        counts=pack(counts, np.int32),
+        neighbours=pack(neighbours, np.int32),
+        weights=pack(weights, np.float32),
+        u=u,
+        v=v,
+    )
 
 
 class SlicesClient:
@@ -29,6 +42,7 @@ class SlicesClient:
         self.nodes = spec.slices.nodes
         self.dim = spec.slices.dim
         self._columns = [slice_columns(self.dim, spec.partitions, index) for index in range(spec.partitions)]
+        self.can_propagate = spec.partitions == 1 and 4 * self.dim**2 <= BLOCK_BYTES
         self._row_bytes = 8 * (len(max(self._columns, key=len)) + 2)
 
     def read(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,14 +97,7 @@ class SlicesClient:
                 end = min(first + BLOCK_ENTRIES, bounds[block.stop])
                 within = np.diff(bounds[block.start : block.stop + 1].clip(first, end))
                 present = np.flatnonzero(within)
-                request = partial(
-                    pb.Product,
-                    counts=pack(within[present], np.int32),
-                    neighbours=pack(neighbours[first:end], np.int32),
-                    weights=pack(weights[first:end], np.float32),
-                    u=u,
-                    v=v,
-                )
+                request = product_of(within[present], neighbours[first:end], weights[first:end], u, v)
                 replies = self._on_each("Slices/Multiply", request, pb.Sums)
                 # Only the first list may have begun in an earlier request.
                 rows = block.start + present
@@ -100,6 +107,18 @@ class SlicesClient:
                     sums[rows, columns.start : columns.stop] = part
                 sums[rows[0]] += begun
         return sums
+
+    def propagate(
+        self, product: pb.Product, mixing: np.ndarray, nodes: np.ndarray, matrix: int, history: float
+    ) -> np.ndarray:
+        """`write_matrix` of the unit rows of the product's sums @ mixing, all at the slice. Gives their Gram matrix."""
+        self.tier.written.add(self.store)
+        rows = pb.Rows(nodes=pack(nodes, np.int32), history=pack(np.full(2 * len(nodes), history), np.float32))
+        rows.only_u, rows.only_v = matrix == U, matrix == V
+        rows.stage = self.tier.stage
+        request = partial(pb.Propagation, product=product, mixing=pack(mixing, np.float32), rows=rows)
+        (gram,) = self._on_each("Slices/Propagate", request, pb.Sums)
+        return np.frombuffer(gram.values, np.float32).reshape(self.dim, -1)
 
     def progress(self) -> pb.SliceProgress:
         return self.tier.on_primaries(self.store, "Slices/Progress", {0: lambda route: route}, pb.SliceProgress)[0]

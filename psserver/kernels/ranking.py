@@ -200,7 +200,7 @@ def _errors(
             top = F(2.0**-100)
             for j in range(DRAWS):
                 top = max(top, sums[at(totals + j)])
-            total = 0
+            total = wide(0)
             for j in range(DRAWS):
                 error = np.int32(sums[at(totals + j)] * (F(LARGEST_ERROR) / top) + F(0.5)) & LARGEST_ERROR
                 out[at(2 * i * DRAWS + j)] = drawn[at(j)]

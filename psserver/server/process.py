@@ -91,7 +91,14 @@ def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Method
     def multiply(request: slices_pb2.Product) -> slices_pb2.Sums:
         return led_slice(holdings, request.route).multiply(request)
 
-    return {"Train": train, "ReadRows": read_rows, "WriteRows": write_rows, "Progress": progress, "Multiply": multiply}
+    def propagate(request: slices_pb2.Propagation) -> slices_pb2.Sums:
+        partition = holdings.primary(request.route)
+        gram = store_of(partition, SliceStore).propagate(request)
+        partition.ship()
+        return gram
+
+    changing: Methods = {"Train": train, "WriteRows": write_rows, "Propagate": propagate}
+    return {"ReadRows": read_rows, "Progress": progress, "Multiply": multiply, **changing}
 
 
 def replication_methods(holdings: Holdings) -> Methods:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psembed.errors import require
-from psembed.psserver.arrays import pack, unpack, unpack_indexes
+from psembed.psserver.arrays import pack, unit_rows, unpack, unpack_indexes
 from psembed.psserver.kernels import line, ranking, skipgram
 from psembed.psserver.kernels.line import U, V
 from psembed.psserver.kernels.simd import LINE
@@ -290,7 +290,8 @@ class SliceStore(Store):
             temperature = request.softmax.temperature
             require(temperature >= np.float32(LEAST_TEMPERATURE), f"the temperature is {LEAST_TEMPERATURE} or more")
             batch = check_softmax(request, len(self._rows))
-            train = partial(ranking.train, *state, *batch[1:], temperature, *steps)
+            arguments: tuple[Any, ...] = (*state, *batch[1:], temperature, *steps)
+            train = partial(ranking.train, *arguments)
         else:
             batch = check_walks(opening, request, len(self._rows))
             train = partial(skipgram.train, *state, *batch[1:], opening.window, *steps, np.float32(opening.decay))
@@ -341,28 +342,41 @@ class SliceStore(Store):
         )
 
     def write(self, request: pb.Rows) -> None:
+        self._write(request, unpack(request.values, np.float32, "values"))
+
+    def _write(self, request: pb.Rows, values: np.ndarray) -> None:
         nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
         history = unpack(request.history, np.float32, "history", len(nodes) * 2)
         require((history > 0).all(), "a history is a positive number")
+        require(not (request.only_u and request.only_v), "a write cannot have both `only_u` and `only_v`")
+        matrices = slice(int(request.only_v), 2 - request.only_u)
+        wanted = len(nodes) * (matrices.stop - matrices.start) * self._columns
+        require(values.size in (0, wanted), f"`values` has {values.nbytes} bytes, which is not {wanted} values")
         with self.lock:
             self._progress.admit(request.stage, request.closes)
-            if request.values:
-                require(not (request.only_u and request.only_v), "a write cannot have both `only_u` and `only_v`")
-                first = int(request.only_v)
-                end = 2 - request.only_u
-                values = unpack(request.values, np.float32, "values", len(nodes) * (end - first) * self._columns)
-                self._rows[nodes, first:end, : self._columns] = values.reshape(len(nodes), end - first, self._columns)
+            if values.size:
+                self._rows[nodes, matrices, : self._columns] = values.reshape(len(nodes), -1, self._columns)
             self._history[nodes] = history.reshape(-1, 2)
             self.mark_changed(nodes)
 
     def multiply(self, request: pb.Product) -> pb.Sums:
+        return pb.Sums(values=self._sums(request).tobytes())
+
+    def propagate(self, request: pb.Propagation) -> pb.Sums:
+        require(self.spec.partitions == 1, "only a slice that holds every column can mix its rows")
+        mixing = unpack(request.mixing, np.float32, "mixing", self._columns**2).reshape(self._columns, -1)
+        rows = unit_rows(self._sums(request.product) @ mixing)
+        self._write(request.rows, rows)
+        return pb.Sums(values=(rows.T @ rows).tobytes())
+
+    def _sums(self, request: pb.Product) -> np.ndarray:
         neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", len(self._rows))
         counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1)
         require(counts.sum(dtype=np.int64) == len(neighbours), "`counts` does not add up to the number of neighbours")
         require(len(counts) * 4 * self._rows.shape[2] <= MAX_MESSAGE_BYTES // 2, "too many lists for one reply")
         weights = unpack(request.weights, np.float32, "weights", len(neighbours))
         sums = multiply(self._rows, counts, neighbours, weights, np.float32(request.u), np.float32(request.v))
-        return pb.Sums(values=sums[:, : self._columns].tobytes())
+        return sums[:, : self._columns]
 
     def progress(self) -> pb.SliceProgress:
         return self._progress.message()

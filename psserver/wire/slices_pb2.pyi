@@ -159,6 +159,18 @@ class Product(_message.Message):
     v: float
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., u: _Optional[float] = ..., v: _Optional[float] = ...) -> None: ...
 
+class Propagation(_message.Message):
+    __slots__ = ("route", "product", "mixing", "rows")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    PRODUCT_FIELD_NUMBER: _ClassVar[int]
+    MIXING_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    route: _tier_pb2.Route
+    product: Product
+    mixing: bytes
+    rows: Rows
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., mixing: _Optional[bytes] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ...) -> None: ...
+
 class Sums(_message.Message):
     __slots__ = ("values",)
     VALUES_FIELD_NUMBER: _ClassVar[int]

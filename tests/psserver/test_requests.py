@@ -63,7 +63,20 @@ def valid_calls(job):
     )
     product = slices_pb2.Product(route=slices.route(0), counts=ints(1, 1), neighbours=ints(0, 63), u=1, v=1)
     product.weights = pack(np.ones(2), np.float32)
+    whole = tier.routes(new_slices(job, 64, dim=4, slices=1).store)
+    softmax = slices_pb2.Batch(tokens=ints(*range(18)), lengths=pack([1], np.uint16), position=1, rate=0.1)
+    softmax.softmax.CopyFrom(slices_pb2.Softmax(targets=1, negatives=16, temperature=0.1))
+    walk = slices_pb2.Batch(tokens=batch.tokens, lengths=batch.lengths, ranges=batch.ranges, rate=0.1)
+    parts = {"open": opening(whole.route(0))}, {"batch": walk}, {"batch": softmax}
+    written = slices_pb2.Rows(nodes=ints(5, 6), history=pack(np.ones(4), np.float32), only_v=True)
+    mixing = pack(np.eye(4), np.float32)
     calls = [
+        (whole, "Train", [slices_pb2.TrainRequest(**part) for part in parts]),
+        (
+            whole,
+            "Propagate",
+            [slices_pb2.Propagation(route=whole.route(0), product=product, mixing=mixing, rows=written)],
+        ),
         (
             loading,
             "PushDegrees",

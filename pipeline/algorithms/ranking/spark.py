@@ -366,7 +366,7 @@ class Ranking(Algorithm):
         matrix = graph.nodes.count * settings.dim * 4
         piece = softmax_bytes(recipe.piece, 1, recipe.targets, recipe.negatives)
         # A step of the start reads and multiplies lists, and writes rows: half of each where the sides take turns.
-        step = (graph.sizes.entries * 8 * (1 + slices) + 2 * matrix) / (1 + graph.two_sided)
+        step = (graph.sizes.entries * 8 * (1 + slices) + 2 * matrix * (slices > 1)) / (1 + graph.two_sided)
         traffic = {
             "start": recipe.propagation_steps * step + 2 * matrix,
             "walk": self._pieces * recipe.piece * (10 + 11 * recipe.targets),

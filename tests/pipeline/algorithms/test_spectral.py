@@ -32,7 +32,7 @@ class Case:
         return rows + self.means @ rows
 
 
-@pytest.mark.parametrize(("steps", "slices"), [(1, 1), (6, 3), (7, 2)])
+@pytest.mark.parametrize(("steps", "slices"), [(1, 1), (6, 1), (6, 3), (7, 2)])
 def test_it_is_whitened_means_of_neighbours_smoothed_twice(job, steps, slices):
     case = Case(job, EDGES, steps, slices=slices)
     rows, smoothing = case.start, np.eye(400) + case.means
@@ -42,8 +42,10 @@ def test_it_is_whitened_means_of_neighbours_smoothed_twice(job, steps, slices):
     np.testing.assert_allclose(case.run(), smoothing @ smoothing @ rows, atol=1e-4)
 
 
-def test_the_order_of_the_blocks_changes_no_bit(job):
-    np.testing.assert_array_equal(Case(job, EDGES, 6).run(), Case(job, EDGES, 6).run([2, 1, 0]))
+@pytest.mark.parametrize("slices", [1, 3])
+def test_the_order_of_the_blocks_changes_no_bit(job, slices):
+    rows = (Case(job, EDGES, 6, slices=slices).run(order) for order in ([0, 1, 2], [2, 1, 0]))
+    np.testing.assert_array_equal(*rows)
 
 
 @pytest.mark.parametrize("done", [2, 5])

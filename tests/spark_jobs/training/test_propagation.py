@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from psembed.psserver.arrays import unit_rows
+from psembed.psserver.client.slices import U, V
+from psembed.psserver.specs import BLOCK_ENTRIES
 from psembed.spark_jobs.training.propagation import JITTER, PropagatedStart, Propagation, whitening
 from tests.graphs import agreement, both_ways, communities, load_graph, new_slices
 
@@ -36,7 +39,7 @@ def check(store, expected):
     return values[:, 0]
 
 
-@pytest.mark.parametrize(("two_sided", "steps", "slices"), [(False, 8, 3), (False, 3, 1), (True, 8, 3)])
+@pytest.mark.parametrize(("two_sided", "steps", "slices"), [(False, 8, 3), (False, 3, 1), (True, 8, 3), (True, 8, 1)])
 def test_it_is_whitened_means_of_neighbours_over_and_over(job, two_sided, steps, slices):
     start, sweep, store, means = prepared(job, TWO_SIDED if two_sided else both_ways(EDGES), slices)
     rows = store.read(np.arange(NODES))[0][:, 0, :-1].astype(float)
@@ -46,6 +49,20 @@ def test_it_is_whitened_means_of_neighbours_over_and_over(job, two_sided, steps,
         rows[own] = found @ whitening(found.T @ found)
     start.from_random(sweep, steps, (lambda nodes: nodes < 200) if two_sided else None)
     assert agreement(range(NODES), check(store, unit_rows(rows))) > 0.7
+
+
+def test_one_slice_takes_a_step_without_sending_rows_even_where_messages_cut_the_lists(job):
+    nodes = np.arange(BLOCK_ENTRIES + 5000)
+    arcs = both_ways(np.r_[np.c_[0 * nodes, nodes][1:], np.c_[0 * nodes + 3, nodes][4:]])
+    graph, store = load_graph(job, arcs), new_slices(job, len(nodes), 8, slices=1)
+    mixing = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
+    adjacency = sparse.csr_matrix((np.ones(len(arcs)), arcs.T))
+    expected = unit_rows(adjacency @ store.read_matrix(nodes, U) @ mixing)
+    before = job.tier.peers.traffic["WriteRows"]
+    gram = Propagation(graph, store.store, 8).step(U, V, mixing, job.tier, nodes)
+    assert 0 < job.tier.peers.traffic["WriteRows"] - before < 1000
+    np.testing.assert_allclose(store.read_matrix(nodes, V), expected, atol=1e-3)
+    np.testing.assert_allclose(gram, expected.T @ expected, rtol=1e-3)
 
 
 def test_known_rows_stay_in_their_space_and_new_ones_join_their_neighbours(job):
