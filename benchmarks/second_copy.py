@@ -13,7 +13,7 @@ from benchmarks.commands import run_psembed
 def main(edges: Path, turns: int) -> None:
     with tempfile.TemporaryDirectory() as out:
         for replicas in (1, 2) * turns:
-            seconds, report = run_psembed(edges, Path(out), servers=3, replicas=replicas)
+            seconds, report = run_psembed(edges, Path(out), servers=3, slices=3, replicas=replicas)
             push, train = report["stages"]["push"], report["stages"]["train"]
             print(
                 f"replicas: {replicas}, command {seconds:.1f} s, training {train['seconds']:.1f} s, "

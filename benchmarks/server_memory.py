@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from benchmarks.commands import run_psembed
 
 NODES, EDGES_EACH = 1_000_000, 4
-CASES = [{"servers": 2}, {"servers": 3, "replicas": 2, "dim": 48, "weight": "strength"}]
+CASES = [{"servers": 2, "slices": 2}, {"servers": 3, "replicas": 2, "dim": 48, "weight": "strength"}]
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,6 +42,7 @@ POLL_SECONDS = 0.5
 FIRST_LINE_SECONDS, LONGEST_LINE_SECONDS = 2.0, 60.0  # lines come less often as a stage goes on
 
 MAX_RELOADS = 5
+STANDING_SHARE = 0.25  # of a standing server's room, since other jobs are sized by the fullest server
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,19 @@ class Capacity:
 
     servers: int
     each: int
-    one_host: bool = False
+    whole: int = 0  # that a job may put on a single one, in place of spreading over them
 
     @classmethod
     def of_tier(cls, tier_map: TierMap) -> "Capacity":
         held: Counter[str] = bytes_by_server(tier_map.stores.values())
         free = [server.capacity - held[server.name] for server in tier_map.servers if not server.draining]
         require(free, "the tier has no server; start some with `psembed server`")
-        return cls(len(free), min(free), len({host_of(server.name) for server in tier_map.servers}) == 1)
+        one_host = len({host_of(server.name) for server in tier_map.servers}) == 1
+        return cls(len(free), min(free), int(min(free) * STANDING_SHARE) * one_host)
+
+    def owned(self, local: bool) -> "Capacity":
+        """As that of the job's own servers, which are `local` or on a cluster's executors."""
+        return replace(self, whole=self.each * local)
 
 
 def server_bytes(needs: Requirements, servers: int) -> int:
@@ -82,7 +88,7 @@ def server_bytes(needs: Requirements, servers: int) -> int:
     return total
 
 
-def laid_out(requirements: Callable[[int], Requirements], capacity: Capacity, replicas: int) -> Requirements:
+def laid_out(requirements: Callable[[int], Requirements], capacity: Capacity, settings: Settings) -> Requirements:
     """A job's `requirements` for the number of servers that suits it.
 
     Within one host, slices share no work out and only add messages, so a job that fits one server is laid out for one.
@@ -90,7 +96,8 @@ def laid_out(requirements: Callable[[int], Requirements], capacity: Capacity, re
     """
     whole = requirements(1)
     has_tables = any(spec.HasField("table") for spec in whole.stores.values())
-    if capacity.one_host and replicas == 1 and not has_tables and server_bytes(whole, 1) <= capacity.each:
+    spread = has_tables or settings.replicas > 1 or (settings.slices or 1) > 1
+    if not spread and server_bytes(whole, 1) <= capacity.whole:
         return whole
     return requirements(capacity.servers)
 
@@ -227,7 +234,8 @@ class Context:
 
     def capacity(self) -> Capacity:
         self.ensure_servers(self.tier)
-        return Capacity.of_tier(self.tier.status().map)
+        capacity = Capacity.of_tier(self.tier.status().map)
+        return capacity if self.settings.ps else capacity.owned(runs_locally(self.spark))
 
     def attempts(self, label: str) -> Iterator[AbstractContextManager[Job]]:
         """Use as `for attempt in ...: with attempt as lease:`. The block runs again if the tier loses a partition."""

@@ -57,7 +57,7 @@ class TrainSettings(BaseModel):
     dim: int = Field(128, ge=1, le=MAX_DIM, description="Dimensions of a vector.")
     learning_rate: float | None = Field(None, gt=0, le=1e38, description="Starting rate (default: the algorithm's).")
     slices: int | None = Field(
-        None, ge=1, le=64, description="Column slices (default: one on one host, else one a server, up to 8)."
+        None, ge=1, le=64, description="Column slices (default: one a server, up to 8; on one host, one if that fits)."
     )
     run_id: str | None = Field(
         None, pattern=RUN_ID, description="Name of the run; giving it again resumes the run (default: the time)."

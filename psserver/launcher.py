@@ -46,7 +46,7 @@ def spawn(
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "psembed.psserver", role, json.dumps(arguments)],
             text=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # no kernel uses BLAS, whose idle threads spin
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # or BLAS would start threads that it never uses
             start_new_session=True,  # Ctrl-C is for the parent, which then stops these in order
             **{"stdout": errors, "stderr": errors, **options},
         )

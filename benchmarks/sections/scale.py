@@ -35,7 +35,7 @@ def _run(suite: Suite, nodes: int, edges: int) -> Figures:
     with LocalTier(2) as local, Tier(local.address) as tier, ThreadPoolExecutor(1) as pool:
         local.wait_until_ready()
         idle = sum(usage.resident_bytes for usage in tier.status().usage.values())
-        running = pool.submit(run_psembed, path, out, ps=local.address, **Task(walks=1).of_run())
+        running = pool.submit(run_psembed, path, out, ps=local.address, slices=2, **Task(walks=1).of_run())
         while not running.done():
             peaks |= _of_servers(tier) + _of_driver()
             time.sleep(0.5)

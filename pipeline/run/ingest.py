@@ -145,11 +145,11 @@ def plan(spark: SparkSession, edges: Sequence[str], settings: Settings, say: Cal
     if settings.ps:
         capacity = Capacity.of_tier(tier_status(settings.ps, settings.access()).map)
     else:
-        capacity = Capacity(settings.servers, capacity_for(spark, settings.servers), runs_locally(spark))
+        capacity = Capacity(settings.servers, capacity_for(spark, settings.servers)).owned(runs_locally(spark))
     with ExitStack() as cached:
         algorithm = ingest(spark, Request("run", edges), settings, cached, say=say).algorithm
         requirements = partial(algorithm.requirements, workers=settings.workers or slots(spark))
-        check_fit(laid_out(requirements, capacity, settings.replicas), capacity, settings.replicas, say)
+        check_fit(laid_out(requirements, capacity, settings), capacity, settings.replicas, say)
 
 
 def walk_table(nodes: Nodes, link: TierLink, store: str, walker: Walker, total: int) -> DataFrame:

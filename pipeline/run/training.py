@@ -49,7 +49,7 @@ def training_attempts(
         context.spark, run.checkpoints, settings.checkpoint_seconds, identity | settings.of_result()
     )
     capacity = context.capacity()
-    requirements = laid_out(partial(algorithm.requirements, workers=context.workers()), capacity, settings.replicas)
+    requirements = laid_out(partial(algorithm.requirements, workers=context.workers()), capacity, settings)
     check_fit(requirements, capacity, settings.replicas, log.info)
 
     @contextmanager

@@ -206,7 +206,7 @@ def _errors(
                 out[at(2 * i * DRAWS + j)] = drawn[at(j)]
                 out[at((2 * i + 1) * DRAWS + j)] = error
                 total += error
-            loss += np.log1p(top * F(total / LARGEST_ERROR) * np.exp(-cosines[at(count)] * sharpness))
+            loss += np.log1p(top * (total / LARGEST_ERROR) * np.exp(-cosines[at(count)] * sharpness))
             weight = weights[at(i)] = F(each) / F(max(total, 1))
             along = F(0)
             for t in range(each):

@@ -34,7 +34,8 @@ UNTRAINED = math.log(2)  # the loss of a pair whose dot product is 0
 TOLERATED = 1.15 * UNTRAINED
 PATIENCE = 50
 
-WHOLE_BATCHES = 4  # go as one to a slice that has every column, where none of their tokens is in flight
+# These go as one to a slice that has every column, where no token is in flight. It would refuse more of the largest.
+WHOLE_BATCHES = 4
 
 _SIGMOID = (1 / (1 + np.exp(-np.arange(256).astype(np.int8) / STEPS_PER_LOGIT))).astype(np.float32)
 

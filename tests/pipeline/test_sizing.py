@@ -7,6 +7,7 @@ from psembed.pipeline.algorithms.sampled import SkipGram
 from psembed.pipeline.job import Capacity, Reading, check_fit, describe, laid_out, server_bytes
 from psembed.pipeline.settings import Settings
 from psembed.psserver.specs import MAX_NODES
+from psembed.psserver.wire.tier_pb2 import Server, TierMap
 
 
 def needs(nodes, servers, **settings):
@@ -25,12 +26,26 @@ def test_twenty_million_nodes_are_sized_before_loading(servers, replicas):
         check_fit(wanted, Capacity(servers, int(matrices)), replicas, print)
 
 
+def standing(gib, hosts):
+    servers = [Server(name=f"host{k % hosts}:{k}/a", capacity=gib << 30) for k in range(4)]
+    return Capacity.of_tier(TierMap(servers=servers))
+
+
 @pytest.mark.parametrize(
-    ("each", "one_host", "replicas", "slices"),
-    [(2 << 30, True, 1, 1), (1 << 30, True, 1, 4), (2 << 30, False, 1, 4), (2 << 30, True, 2, 4)],
+    ("capacity", "given", "slices"),
+    [
+        (standing(2, hosts=1).owned(local=True), {}, 1),
+        (standing(1, hosts=1).owned(local=True), {}, 4),
+        (standing(8, hosts=1).owned(local=False), {}, 4),
+        (standing(8, hosts=1), {}, 1),
+        (standing(2, hosts=1), {}, 4),
+        (standing(8, hosts=2), {}, 4),
+        (standing(8, hosts=1), {"replicas": 2}, 4),
+        (standing(8, hosts=1), {"slices": 2}, 2),
+    ],
 )
-def test_one_host_gets_one_slice_if_that_fits_a_server(each, one_host, replicas, slices):
-    wanted = laid_out(lambda servers: needs(1_000_000, servers), Capacity(4, each, one_host), replicas)
+def test_one_host_gets_one_slice_if_that_fits_a_server_and_leaves_room_for_other_jobs(capacity, given, slices):
+    wanted = laid_out(lambda servers: needs(1_000_000, servers, ps="a:1", **given), capacity, Settings(**given))
     assert wanted.stores["vectors"].partitions == slices
 
 

@@ -60,7 +60,7 @@ def two_nights(spark, standing, tmp_path_factory):
     first = spark.createDataFrame(pa.table(dict(zip(("src", "dst"), without(GRAPH, NEW).T, strict=True))))
     quick = {"dim": 32, "walk_length": 20, "window": 5, "ps": standing.address}
     with patch.object(build, "RANGE_ROWS", 10_000):
-        api.refresh(first, out, run_id="one", data_time="2024-01-01", **quick)
+        api.refresh(first, out, run_id="one", data_time="2024-01-01", slices=2, **quick)
     second = spark.createDataFrame(pa.table(dict(zip(("src", "dst"), second_night().astype(str).T, strict=True))))
     with patch.object(build, "RANGE_ROWS", 15_000):
         api.refresh(second, out, run_id="two", data_time="2024-01-03", slices=1, ps=standing.address)

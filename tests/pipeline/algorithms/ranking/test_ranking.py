@@ -16,7 +16,7 @@ from tests.pipeline.run.test_faults import Running
 
 NODES, TOP = 800, 20
 GOOD = 0.5  # recall; the true groups, ordered by degree, give 0.66
-FLAGS = "--algorithm", "ranking", "--dim", 24
+FLAGS = "--algorithm", "ranking", "--dim", 24, "--slices", 2
 ALL = np.random.default_rng(0).permutation(communities(NODES, groups=20, degree=24, outside=0.1))
 EDGES, UNSEEN = ALL[600:], ALL[:600]
 
