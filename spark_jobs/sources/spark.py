@@ -157,8 +157,9 @@ class SparkReader(Reader):
         source: Any = scan.table.source
         if isinstance(source, Files):
             total = sum(file.end for file in source.files)
-            share = int(np.clip(total // slots(self.spark) + 1, LEAST_PIECE_BYTES, PIECE_BYTES))
-            tasks = source.tasks(scan.fields, whole, share)
+            each_slot = total // slots(self.spark)
+            share = each_slot // (each_slot // PIECE_BYTES + 1) + 1  # so that the slots finish together
+            tasks = source.tasks(scan.fields, whole, max(share, LEAST_PIECE_BYTES))
             # Spark takes a table to be as large as the range that it comes from, and would broadcast a small one.
             stride = total // len(tasks) // 16 + 1
             frame = self.spark.range(0, len(tasks) * stride, 1, len(tasks)).where(f"id % {stride} = 0")
