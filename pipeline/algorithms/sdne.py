@@ -17,9 +17,8 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy
 from pydantic import Field, model_validator
-from scipy.sparse import csr_array
-from scipy.special import expit
 
 from psembed.errors import require
 from psembed.pipeline import settings
@@ -78,7 +77,7 @@ def hidden_width(dim: int) -> int:
 class RowBatch(NamedTuple):
     """Columns are numbered among the nodes whose rows were fetched."""
 
-    ones: csr_array  # the adjacency rows. An entry is the input, and also the weight of its error.
+    ones: "scipy.sparse.csr_array"  # the adjacency rows. An entry is the input, and also the weight of its error.
     zeros: np.ndarray  # the sampled columns
     are_zero: np.ndarray  # [row, sampled column]: false at an edge, and at the row's own node
     near: np.ndarray  # the mean of the neighbours' latest codes
@@ -135,8 +134,9 @@ def gradient(
     loss = ones.data @ np.logaddexp(0, -at_ones) + (shares * np.logaddexp(0, at_zeros)).sum()
     loss += first_order * np.square(apart).sum()
 
-    by_ones = csr_array((-ones.data * expit(-at_ones), ones.indices, ones.indptr), ones.shape)
-    by_zeros = shares * expit(at_zeros)
+    by_entries = -ones.data * scipy.special.expit(-at_ones)
+    by_ones = scipy.sparse.csr_array((by_entries, ones.indices, ones.indptr), ones.shape)
+    by_zeros = shares * scipy.special.expit(at_zeros)
     by_last = by_ones.T @ top
     by_last[batch.zeros] += by_zeros.T @ top
     by_top = (by_ones @ last + by_zeros @ last[batch.zeros]) * (1 - np.square(top))
@@ -236,7 +236,7 @@ class Autoencoder:
             near += self.anchor / (self.anchor + self.first_order) * (codes.read_matrix(nodes, V) - near)
         used, places = np.unique(self._keys(np.r_[neighbours, zeros]), return_inverse=True)
         values = (shares / np.sqrt(squares[owners])).astype(np.float32)
-        ones = csr_array((values, (owners, places[: len(owners)])), (len(nodes), len(used)))
+        ones = scipy.sparse.csr_array((values, (owners, places[: len(owners)])), (len(nodes), len(used)))
         return used, RowBatch(ones, places[len(owners) :], are_zero, near)
 
     def encode(self, tier: Tier, nodes: np.ndarray) -> int:
@@ -247,7 +247,7 @@ class Autoencoder:
         squares = np.zeros(len(nodes))
         for owners, neighbours, shares in self._entries(GraphClient(tier, self.graph), nodes, squares):
             used, places = np.unique(self._keys(neighbours), return_inverse=True)
-            rows = csr_array((shares, (places, owners)), (len(used), len(nodes)))
+            rows = scipy.sparse.csr_array((shares, (places, owners)), (len(used), len(nodes)))
             for block in blocks(len(used), width):
                 sums += rows[block].T @ table.read(used[block])[:, :width]
         codes = encode(self.recipe.dense_scale * table.read(self._dense_keys), sums / np.sqrt(squares)[:, None])[1]
