@@ -15,6 +15,7 @@ setup: .venv/installed java .venv/warm
 
 # Jobs work without it, only slower to start.
 .venv/warm: .venv/installed | java
+	$(BIN)/python -m compileall -q psembed pipeline psserver runs spark_jobs
 	-$(WITH_JAVA) $(BIN)/psembed warm-up
 	touch $@
 
