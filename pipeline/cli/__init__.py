@@ -10,12 +10,11 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.resources import files
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import click
 
-from psembed.errors import PsembedError
 from psembed.pipeline.cli import console
 from psembed.pipeline.cli.console import ending_on_signals
 
@@ -78,15 +77,15 @@ class _LazyGroup(click.Group):
         gc.disable()  # imports make much that lasts, which neither they nor the exit need go over
         try:
             with ThreadPoolExecutor(1) as thread:
-                if _MODULE_OF.get(name) == "embedding":
-                    _launch_jvm(rest, partial(thread.submit, import_module, f"{__name__}.embedding"))
+                if _MODULE_OF.get(name) == "embedding" and not ctx.resilient_parsing:
+                    _launch_jvm(name, rest, partial(thread.submit, import_module, f"{__name__}.embedding"))
             return super().resolve_command(ctx, args)
         finally:
             gc.freeze()
             gc.enable()
 
 
-def _launch_jvm(arguments: list[str], start_import: Callable[[], object]) -> None:
+def _launch_jvm(name: str, arguments: list[str], start_import: Callable[[], object]) -> None:
     """If these plainly ask for local Spark. They can be parsed only after an import that takes as long as the JVM.
 
     The command meets any failure again, and reports it in its turn.
@@ -94,11 +93,20 @@ def _launch_jvm(arguments: list[str], start_import: Callable[[], object]) -> Non
     inputs = list(takewhile(lambda word: not word.startswith("-"), arguments))
     given = {word.partition("=")[0] for word in arguments} | os.environ.keys()
     if inputs and all(map(os.path.exists, inputs)) and not given & _NOT_LOCAL:
-        with suppress(PsembedError):
+        with suppress(Exception):
             from psembed.spark_jobs.engine.session import flags_for, launch_jvm
 
             start_import()
-            launch_jvm("--verbose" in given, flags_for(inputs))
+            launch_jvm("--verbose" in given, flags_for([] if name == "walk" else _likely_inputs(arguments)))
+
+
+def _likely_inputs(arguments: list[str]) -> list[str]:
+    """Every file that they name, and every word that is neither a flag nor after one."""
+    return [
+        word
+        for before, word in pairwise(["", *arguments])
+        if os.path.isfile(word) or not (word.startswith("-") or (before.startswith("-") and "=" not in before))
+    ]
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -341,7 +341,8 @@ def new_table(to: Location) -> Iterator[Location]:
             yield to
         except BaseException:
             with suppress(PsembedError):  # the first failure is the one to report
-                to.remove()
+                if not (to / "_SUCCESS").exists():  # else another process has written it meanwhile
+                    to.remove()
             raise
     log.info("wrote %s", to)
 

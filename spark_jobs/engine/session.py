@@ -48,6 +48,11 @@ _JVM_FLAGS = [
     "-XX:-UsePerfData",
     "-XX:MetaspaceSize=512m",  # or loading classes sets off several full collections
     "-XX:+UseTransparentHugePages",
+    # Fresh pages cost more than the work done in them, so a small young generation is used again and again.
+    # As shares, these also suit a heap that the user has capped.
+    "-XX:NewRatio=23",
+    "-XX:NewSize=128m",
+    "-XX:InitialRAMPercentage=12.5",
     # Spark loads some 20,000 classes of its own, which need no checking.
     "-XX:+UnlockDiagnosticVMOptions",
     "-XX:-BytecodeVerificationRemote",
@@ -164,9 +169,7 @@ def launch_jvm(verbose: bool, flags: Sequence[str]) -> None:
     os.environ["PYSPARK_PYTHON"] = sys.executable
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     heap = heap_bytes() >> 20
-    # Fresh pages cost more than the work done in them, so a small young generation is used again and again.
-    sizes = [f"-Xmn{max(128, heap // 24)}m", f"-Xms{heap // 2}m"]
-    flags = [*_JVM_FLAGS, *archive_flags(), f'"-Djava.io.tmpdir={_private_folder()}"', *sizes, *flags]
+    flags = [*_JVM_FLAGS, *archive_flags(), f'"-Djava.io.tmpdir={_private_folder()}"', *flags]
     config = SparkConf().setMaster("local")
     config.setAll([("spark.driver.memory", f"{heap}m"), ("spark.driver.extraJavaOptions", " ".join(flags))])
     with nullcontext() if verbose else _silent_children():

@@ -379,6 +379,7 @@ def _noted_ids(figures: Figures, end: str, ids: pa.Array) -> pa.Array:
     if lengths is not None and lengths.max() < 10 and not (mask(pc.starts_with(ids, "0")) & (lengths > 1)).any():
         ids = ids.cast(pa.int32())
         least, greatest = b"0", b":"  # all digits lie between these
+        figures.note(f"{end} lowest", pc.min(ids).as_py(), min)
     else:
         least, greatest = pc.min_max(ids.cast(pa.binary()) if ids.type == TEXT else ids).as_py().values()
         figures.note("no numerals", True, max)
@@ -435,6 +436,9 @@ def _check_id_spaces(reader: Reader, scanned: Scanned, tables: list[Table], role
     """Refuse to merge, say, user 42 with item 42."""
     _, rows, figures = scanned
     if figures["src least"] > figures["dst greatest"] or figures["dst least"] > figures["src greatest"]:
+        return
+    numerals = "no numerals" not in figures
+    if numerals and (figures["src lowest"] > figures["dst size"] or figures["dst lowest"] > figures["src size"]):
         return
     # Two numberings of different lengths give a row the same number twice about as often as chance would have it.
     smaller, larger = sorted(0 if f"{end} other" in figures else figures.get(f"{end} size", 0) for end in _ENDS)

@@ -11,7 +11,7 @@ import threading
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import fsspec
@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from psembed import BusyError, InputError, StorageError, load
+from psembed.pipeline.ranges.session import new_table
 from psembed.runs import storage
 from psembed.runs.layout import Run
 from psembed.runs.storage import DiskLocation
@@ -184,6 +185,18 @@ def test_a_write_that_is_cancelled_changes_nothing(out, size, failure):
             cancel(name)
     gc.collect()
     assert contents(out) == {"whole.csv": b"every row"}
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_result_that_fails_is_removed_but_not_one_that_another_process_finished(out, finished):
+    with suppress(KeyboardInterrupt), new_table(out / "picks") as draft:
+        draft.make_folder()
+        write(draft, "part", b"half")
+        if finished:
+            (out / "picks").make_folder()
+            write(out, "picks/_SUCCESS", b"")
+        raise KeyboardInterrupt
+    assert (out / "picks").exists() == finished
 
 
 def test_a_removed_folder_leaves_nothing_in_the_store(store, out):

@@ -1,16 +1,19 @@
 """Local Spark and its servers share a container's memory, and a machine with other users."""
 
 import os
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from psembed.pipeline import cli
 from psembed.psserver import machine
 from psembed.psserver.launcher import local_capacity
 from psembed.spark_jobs.engine.executors import capacity_for, driver_heap
-from psembed.spark_jobs.engine.session import heap_bytes
+from psembed.spark_jobs.engine.session import _JVM_FLAGS, SHORT_LIFE, SMALL_BYTES, heap_bytes
 from psembed.spark_jobs.engine.tasks import run_tasks
 
 GIB = 1 << 30
@@ -49,3 +52,28 @@ def test_queries_get_their_workers_from_the_daemon_that_was_started_ahead(spark)
     assert run_tasks(spark, 1, lambda _: os.getppid()) == spark.sparkContext.runJob(
         spark.sparkContext.parallelize([0], 1), lambda _: [os.getppid()]
     )
+
+
+def test_the_jvm_starts_with_a_heap_that_the_user_has_capped():
+    subprocess.run(["java", *_JVM_FLAGS, "-Xmx500m", "-version"], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "short"),
+    [
+        ("run small --out out", True),
+        ("run small --out out large", False),
+        ("run small --out=o out", False),
+        ("run small --directed large", False),
+        ("walk small --out out", False),
+    ],
+)
+def test_the_early_jvm_does_without_its_compiler_only_if_every_input_is_small(tmp_path, monkeypatch, line, short):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("psembed.spark_jobs.engine.session.launch_jvm", launch := Mock())
+    Path("out").mkdir()
+    Path("small").write_bytes(bytes(10))
+    Path("large").write_bytes(bytes(SMALL_BYTES))
+    name, *arguments = line.split()
+    cli._launch_jvm(name, arguments, Mock())
+    launch.assert_called_once_with(False, [SHORT_LIFE] * short)
