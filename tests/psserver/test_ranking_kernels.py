@@ -89,6 +89,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_groups_error_is_its_part_of_the_softmax_of_whole_cosines_with_any_slicing(shape):
+    """One drawn negative bears its group's error, so single negatives match only on average, as the next test holds."""
     case = Case(0, *shape)
     negative, positive = case.cosines(case.rows.astype(float))
     powers, sources = case.powers(negative), len(negative)
