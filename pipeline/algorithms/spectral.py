@@ -21,7 +21,7 @@ from psembed.pipeline import settings
 from psembed.pipeline.algorithms.base import Algorithm, Model, TrainingJob, graph_of, vectors_spec
 from psembed.pipeline.algorithms.hope import MESSAGE_COPIES
 from psembed.pipeline.algorithms.sampled import blend_requirements, graph_requirements, with_features
-from psembed.pipeline.job import Requirements
+from psembed.pipeline.job import Reading, Requirements
 from psembed.psserver.client import Tier
 from psembed.psserver.client.graph import neighbour_means
 from psembed.psserver.client.slices import SlicesClient, U, V
@@ -50,7 +50,7 @@ class SpectralRecipe:
 
 @dataclass(frozen=True)
 class SpectralSteps:
-    """The store starts with the same rows in U and V. Steps write each in turn, and the last one writes V."""
+    """Steps write U and V in turn, and the last one writes V. So the start is in the matrix `written_by(0)`."""
 
     rows: Propagation
     steps: int
@@ -60,14 +60,14 @@ class SpectralSteps:
         """Go on from `done` steps, and leave (1 + P) of the result in U. The export applies the other (1 + P)."""
         pending = np.eye(self.rows.columns, dtype=np.float32)
         if done:
-            pending = whitening(sweep(partial(self._gram, self._written_by(done))), self.recipe.ridge)
+            pending = whitening(sweep(partial(self._gram, self.written_by(done))), self.recipe.ridge)
         for step in range(done + 1, self.steps + 1):
-            work = partial(self.rows.step, self._written_by(step - 1), self._written_by(step), pending)
+            work = partial(self.rows.step, self.written_by(step - 1), self.written_by(step), pending)
             pending = whitening(sweep(work), self.recipe.ridge)
             after(step)
         sweep(partial(self._smooth, pending))
 
-    def _written_by(self, step: int) -> int:
+    def written_by(self, step: int) -> int:
         return U if (self.steps - step) % 2 else V
 
     def _gram(self, matrix: int, tier: Tier, nodes: np.ndarray) -> np.ndarray:
@@ -80,11 +80,11 @@ class SpectralSteps:
         return len(nodes)
 
 
-def load_start(nodes: Nodes, link: TierLink, store: str, seed: int) -> None:
+def load_start(nodes: Nodes, link: TierLink, store: str, matrix: int, seed: int) -> None:
     """A node's row depends on its id and the seed alone, so a graph that changes little gets similar vectors."""
 
     def make(batch: pa.RecordBatch, dim: int) -> dict[int, np.ndarray]:
-        return dict.fromkeys((U, V), uniform_rows(seed, batch["key"].to_numpy(), dim))
+        return {matrix: uniform_rows(seed, batch["key"].to_numpy(), dim)}
 
     load_rows(nodes.rows.select("index", "key"), link, store, make)
 
@@ -145,17 +145,21 @@ class Spectral(Algorithm):
         store = job.store("vectors")
         released = self.recipe.release_steps if settings.steps >= 2 * self.recipe.release_steps else 0
 
-        def after(steps: int) -> None:
-            job.checkpoints.save_slices_if_due(link, store, nodes.count, {"steps": steps})
+        steps = settings.steps - (released if job.phase == "trial" else 0)
+        spectral = SpectralSteps(Propagation(graph, store, settings.dim), steps, self.recipe)
+        reached = 0
 
-        with context.stage("train"):
-            done = resumed_at = self._start(job, store, goes_on=bool(job.trial and released))
+        def after(step: int) -> None:
+            nonlocal reached
+            reached = step
+            job.checkpoints.save_slices_if_due(link, store, nodes.count, {"steps": step})
+
+        with context.stage("train", lambda: Reading(reached / steps, reached, "steps")):
+            done = resumed_at = self._start(job, spectral, goes_on=bool(job.trial and released))
             if job.trial and not done:
                 done = job.trial["steps"] if released else 0
                 resumed_at = job.trial["resumed_at_step"]
-            steps = settings.steps - (released if job.phase == "trial" else 0)
-            sweep = TaskSweep(link, nodes.count, settings.dim, context.workers)
-            SpectralSteps(Propagation(graph, store, settings.dim), steps, self.recipe).run(sweep, done, after)
+            spectral.run(TaskSweep.for_steps(link, SlicesClient(context.tier, store), context.workers), done, after)
         vectors, state = tables(nodes, link, store, graph, self.recipe.length)
         slices = job.requirements.stores["vectors"].partitions
         return Model(
@@ -165,12 +169,13 @@ class Spectral(Algorithm):
             TrainingFigures(**{"steps": steps, "resumed_at_step": resumed_at, "slices": slices}),
         )
 
-    def _start(self, job: TrainingJob, store: str, goes_on: bool) -> int:
+    def _start(self, job: TrainingJob, spectral: SpectralSteps, goes_on: bool) -> int:
         """Load any checkpoint, and return its steps. Else start the rows, unless it `goes_on` from a trial."""
+        store = spectral.rows.store
         if saved := job.checkpoints.load():
             log.info("resuming from the checkpoint after step %d", saved.cursor["steps"])
             export.push_rows(saved.rows, job.context.link, store)
             return saved.cursor["steps"]
         if not goes_on:
-            load_start(self.nodes, job.context.link, store, self._settings.seed)
+            load_start(self.nodes, job.context.link, store, spectral.written_by(0), self._settings.seed)
         return 0

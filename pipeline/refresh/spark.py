@@ -22,6 +22,7 @@ from psembed.runs.layout import FORMER, HOLDOUT, OLD_EDGES, Run
 from psembed.runs.manifest import GraphLayout, Manifest, Record
 from psembed.runs.reader import ABSENT
 from psembed.runs.storage import Location
+from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed, nullable
 from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_tables
 from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, TaskTable, as_task_table, run_on
@@ -34,9 +35,10 @@ from psembed.spark_jobs.graph.holdout import (
     are_linked,
     describe_ends,
     draw_pairs,
-    rows_of_pairs,
+    listed_pairs,
+    packed,
 )
-from psembed.spark_jobs.graph.stored import append_nodes, named_rows
+from psembed.spark_jobs.graph.stored import StoredGraph, append_nodes, lost_edges, named_rows
 from psembed.spark_jobs.hashing import node_keys, xxhash64
 from psembed.spark_jobs.training.warm import STATE, Matching
 from psembed.spark_jobs.vectors import binary_column, binary_matrix, float_matrix, vector_column
@@ -195,9 +197,11 @@ def new_pairs(graph: Graph, run: Run, manifest: Manifest, ends_in: Graph | None 
 
 def has_seen(spark: SparkSession, run: Run, manifest: Manifest, keys: np.ndarray) -> np.ndarray:
     """Whether the run may have trained on each pair, either way. `keys` are the `Ends.keys` of a bounded number."""
-    pairs = xxhash64(keys.min(axis=1), keys.max(axis=1))
 
-    def among(edges: DataFrame) -> np.ndarray:
+    def hashed(keys: np.ndarray) -> np.ndarray:
+        return xxhash64(np.minimum(*keys.T), np.maximum(*keys.T))
+
+    def among(edges: DataFrame, pairs: np.ndarray) -> np.ndarray:
         src, dst = (node_hash(end, f"{end}_type" if manifest.typed else None) for end in ("src", "dst"))
         trained = edges.select(F.xxhash64(F.least(src, dst), F.greatest(src, dst)).alias("pair"))
         listed = F.broadcast(distributed(spark, pa.table({"pair": pairs})))
@@ -205,61 +209,55 @@ def has_seen(spark: SparkSession, run: Run, manifest: Manifest, keys: np.ndarray
 
     if manifest.graph and manifest.holds(GRAPH):
         seen = _in_graph(spark, run, keys)
-        return seen | among(read_parquet(spark, run.folder / FORMER)) if manifest.holds(FORMER) else seen
+        if manifest.holds(FORMER) and not seen.all():
+            seen[~seen] = among(read_parquet(spark, run.folder / FORMER), hashed(keys[~seen]))
+        return seen
     seen = np.ones(len(keys), np.bool_)
+    pairs = hashed(keys)
     if manifest.holds(HOLDOUT):
         history = HoldoutHistory.load(run.folder / HOLDOUT)
         seen = (pairs & _DRAWS - 1 >= int(history.share * _DRAWS)) | np.isin(pairs, np.array(history.trained, np.int64))
     if manifest.holds(OLD_EDGES):
-        seen &= among(read_parquet(spark, run.folder / OLD_EDGES).where("not held_out"))
+        seen &= among(read_parquet(spark, run.folder / OLD_EDGES).where("not held_out"), pairs)
     return seen
 
 
-def store_former(spark: SparkSession, folder: Location, directed: bool, previous: Run, manifest: Manifest) -> None:
+def store_former(spark: SparkSession, folder: Location, layout: GraphLayout, previous: Run, manifest: Manifest) -> None:
     """List the pairs of the nodes in `folder` that the `previous` run had trained on, and that its graph lacks."""
-    nodes = read_parquet(spark, folder / NODES)
-    indexes = with_key(nodes).select("key", "index")
-
-    def renumbered(rows: DataFrame, numbers: DataFrame) -> DataFrame:
-        for end in ("src", "dst"):
-            rows = rows.withColumnRenamed(end, "earlier").join(numbers.toDF("earlier", end), "earlier").drop("earlier")
-        return rows.select("src", "dst")
-
-    def pairs(rows: DataFrame) -> DataFrame:
-        ends = ("src", "dst") if directed else (F.least("src", "dst"), F.greatest("src", "dst"))
-        return rows.select(*ends).toDF("src", "dst")
-
-    def edges(run: Location) -> DataFrame:
-        return read_parquet(spark, run / GRAPH).where("not mirror").select("src", "dst")
-
-    earlier = with_key(read_parquet(spark, previous.folder / NODES)).select("key", F.col("index").alias("earlier"))
-    trained = renumbered(edges(previous.folder), earlier.join(indexes, "key").select("earlier", "index"))
+    assert manifest.graph
+    before = StoredGraph(previous.folder, manifest.graph, manifest.files or ())
+    former = None
     if manifest.holds(FORMER):
         keys = (node_hash(end, f"{end}_type").alias(end) for end in ("src", "dst"))
-        trained = trained.union(renumbered(read_parquet(spark, previous.folder / FORMER).select(*keys), indexes))
+        former = read_parquet(spark, previous.folder / FORMER).select(*keys)
     with ExitStack() as cached:
-        left = cache_frame(pairs(trained).join(pairs(edges(folder)), ["src", "dst"], "anti").distinct(), cached)
-        if left.count():
-            write_tables({folder / FORMER: named_rows(nodes, left.withColumn("mirror", F.lit(False)))}, floats=False)
+        lost = lost_edges(spark, before, former, StoredGraph(folder, layout, folder.sizes()), cached)
+        if lost is None:
+            return
+        nodes = with_key(read_parquet(spark, folder / NODES)).withColumn("index", F.col("key"))
+        named = cache_frame(named_rows(nodes, lost.withColumn("mirror", F.lit(False))), cached)
+        if named.count():
+            write_tables({folder / FORMER: named}, floats=False)
 
 
 def _in_graph(spark: SparkSession, run: Run, keys: np.ndarray) -> np.ndarray:
     """A retained node's edges are not stored, so all count as seen."""
-    wanted = np.unique(keys)
+    wanted = pc.unique(keys.ravel())
 
     def find_nodes(batches: Batches) -> list[pa.Table]:
-        keyed = (pa.table(batch).append_column("key", [node_keys(batch)]) for batch in batches)
-        return [rows.filter(np.isin(rows["key"].to_numpy(), wanted)) for rows in keyed]
+        keyed = (rows.append_column("key", [node_keys(rows)]) for rows in bundles.in_groups(batches))
+        return [rows.filter(pc.is_in(rows["key"], wanted)).select(["key", "index", "retained"]) for rows in keyed]
 
     nodes = pa.concat_tables(chain(*run_on(read_rows(spark, run.folder / NODES), find_nodes)))
     ends = nodes.take(pc.index_in(keys.ravel(), nodes["key"].combine_chunks()))
     pairs = ends["index"].fill_null(-1).to_numpy().reshape(-1, 2)
     known = np.flatnonzero((pairs >= 0).all(axis=1))
+    known = known[np.argsort(packed(*pairs[known].T))]  # a search in rising order is several times as fast
     asked = pairs[known].astype(np.int32)
 
     def find_rows(batches: Batches) -> np.ndarray:
         held = list(batches)
-        return np.unique(rows_of_pairs(pa.Table.from_batches(held), asked)[1]) if held else NO_NODES
+        return listed_pairs(pa.Table.from_batches(held), asked) if held else NO_NODES
 
     seen = ends["retained"].fill_null(False).to_numpy().reshape(-1, 2).any(axis=1)
     for found in run_on(read_rows(spark, run.folder / GRAPH).select("src", "dst"), find_rows):

@@ -263,7 +263,7 @@ def _store_former_edges(context: Context, run: Run, plan: _Plan, layout: GraphLa
     lender = plan.lender
     if lender and plan.input.algorithm.starts_warm and lender.manifest.holds(GRAPH):
         with context.stage("former"):
-            store_former(context.spark, run.folder, layout.directed, lender.run, lender.manifest)
+            store_former(context.spark, run.folder, layout, lender.run, lender.manifest)
 
 
 def _add_edgeless_nodes(

@@ -189,6 +189,8 @@ class GraphClient:
 
     def _split(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each partition that holds some of `nodes`, with their positions."""
+        if self._partitions == 1:
+            return iter([(0, np.arange(len(nodes)))] if len(nodes) else [])
         order, bounds = group_by_partition(np.require(nodes, np.int32, ["C", "W"]), self._partitions)
         return ((int(k), order[bounds[k] : bounds[k + 1]]) for k in np.flatnonzero(np.diff(bounds)))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.registry import cpu_target
 
 inline = numba.njit(inline="always", error_model="numpy")
 
@@ -27,6 +28,11 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     with suppress(RuntimeError):  # no writable folder, as in a read-only image: each process compiles for itself
         compiled.enable_caching()
     return compiled
+
+
+def prepare() -> None:
+    """Spend now the second that numba takes before a process's first kernel."""
+    cpu_target.target_context.refresh()
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Skip-gram with negative sampling on column slices, the worker's share of its step, and the adjacency product.
+"""Skip-gram with negative sampling on column slices, and the worker's share of its step.
 
 `rows[node]` is the node's U row and then its V row, each padded with zeros to whole cache lines; `history[node]`
 is their two Adagrad sums. A batch is `tokens`, the walks end to end, with their `lengths`, and `negatives[walk]`.
@@ -46,7 +46,6 @@ POSITIVE_LOSS = np.logaddexp(0, -_LOGIT)
 NEGATIVE_LOSS = np.logaddexp(0, _LOGIT)
 
 LOSS_SAMPLE = 16  # the loss is measured on one walk in this many
-AHEAD = 8  # entries, whose rows are on their way from memory
 
 
 @kernel
@@ -413,26 +412,3 @@ def loss(logits: np.ndarray, lengths: np.ndarray, window: int, every: int) -> tu
             weight += 2 * reach
         start += n * (NEGATIVES + 2 * window)
     return total, weight
-
-
-@kernel
-def multiply(
-    rows: np.ndarray, counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: np.float32, v: np.float32
-) -> np.ndarray:
-    """For each list, the sum of weight * (u * U[neighbour] + v * V[neighbour]). A factor of 0 skips its matrix."""
-    width = rows.shape[2]
-    entry = 0
-    out = np.zeros((len(counts), width), np.float32)
-    for i in range(len(counts)):
-        for _ in range(counts[i]):
-            if entry + AHEAD < len(neighbours):
-                coming = np.int64(neighbours[entry + AHEAD]) * 2 * width
-                for c in range(0 if u != 0 else width, 2 * width if v != 0 else width, LINE):
-                    prefetch(rows, coming + c)
-            first = np.int64(neighbours[entry]) * 2 * width
-            if u != 0:
-                add_row(out, i * width, u * weights[entry], rows, first, width)
-            if v != 0:
-                add_row(out, i * width, v * weights[entry], rows, first + width, width)
-            entry += 1
-    return out

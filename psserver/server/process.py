@@ -15,9 +15,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 from psembed.errors import InputError, TierError, require
+from psembed.psserver import kernels
 from psembed.psserver.access import Access
 from psembed.psserver.machine import free_memory, release, tune_malloc
 from psembed.psserver.server.partition import Holdings, Partition, Replicator
@@ -197,7 +196,7 @@ def run_server(
     require(processes == 1 or CAN_SHARE, "a server of several processes needs Linux; pass --processes 1")
     require(endpoint.port + processes <= 2**16, f"--processes {processes} needs as many ports from --port on")
     tune_malloc()
-    threadpool_limits(1)  # calls run side by side already
+    kernels.prepare()
     service = Service(endpoint, access, threads)
     me = Server(name=f"{service.address}/{uuid.uuid4().hex[:8]}", capacity=capacity or free_memory(), release=release())
     me.long_calls = threads * 3 // 4

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psembed.errors import require
-from psembed.psserver.arrays import pack, unit_rows, unpack, unpack_indexes
-from psembed.psserver.kernels import line, ranking, skipgram
+from psembed.psserver.arrays import pack, unpack, unpack_indexes
+from psembed.psserver.kernels import line, products, ranking, skipgram
 from psembed.psserver.kernels.line import U, V
 from psembed.psserver.kernels.simd import LINE
-from psembed.psserver.kernels.skipgram import multiply
 from psembed.psserver.specs import (
     DRAWS,
     EDGE_SLOTS,
@@ -342,41 +341,39 @@ class SliceStore(Store):
         )
 
     def write(self, request: pb.Rows) -> None:
-        self._write(request, unpack(request.values, np.float32, "values"))
+        self._write(request, unpack(request.values, np.float32, "values"), self._columns)
 
-    def _write(self, request: pb.Rows, values: np.ndarray) -> None:
+    def _write(self, request: pb.Rows, values: np.ndarray, width: int) -> None:
         nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
         history = unpack(request.history, np.float32, "history", len(nodes) * 2)
         require((history > 0).all(), "a history is a positive number")
         require(not (request.only_u and request.only_v), "a write cannot have both `only_u` and `only_v`")
-        matrices = slice(int(request.only_v), 2 - request.only_u)
-        wanted = len(nodes) * (matrices.stop - matrices.start) * self._columns
+        wanted = len(nodes) * (2 - request.only_u - request.only_v) * width
         require(values.size in (0, wanted), f"`values` has {values.nbytes} bytes, which is not {wanted} values")
         with self.lock:
             self._progress.admit(request.stage, request.closes)
             if values.size:
-                self._rows[nodes, matrices, : self._columns] = values.reshape(len(nodes), -1, self._columns)
-            self._history[nodes] = history.reshape(-1, 2)
+                products.scatter(self._rows, nodes, int(request.only_v), values.reshape(len(nodes), -1, width))
+            self._history.view(np.int64)[nodes, 0] = history.view(np.int64)  # a node's two at once
             self.mark_changed(nodes)
 
     def multiply(self, request: pb.Product) -> pb.Sums:
-        return pb.Sums(values=self._sums(request).tobytes())
+        return pb.Sums(values=products.multiply(self._rows, self._lists(request))[:, : self._columns].tobytes())
 
     def propagate(self, request: pb.Propagation) -> pb.Sums:
         require(self.spec.partitions == 1, "only a slice that holds every column can mix its rows")
         mixing = unpack(request.mixing, np.float32, "mixing", self._columns**2).reshape(self._columns, -1)
-        rows = unit_rows(self._sums(request.product) @ mixing)
-        self._write(request.rows, rows)
-        return pb.Sums(values=(rows.T @ rows).tobytes())
+        rows, gram = products.propagate(self._rows, self._lists(request.product), mixing)
+        self._write(request.rows, rows, rows.shape[1])
+        return pb.Sums(values=gram.tobytes())
 
-    def _sums(self, request: pb.Product) -> np.ndarray:
+    def _lists(self, request: pb.Product) -> tuple[Any, ...]:
         neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", len(self._rows))
         counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1)
         require(counts.sum(dtype=np.int64) == len(neighbours), "`counts` does not add up to the number of neighbours")
         require(len(counts) * 4 * self._rows.shape[2] <= MAX_MESSAGE_BYTES // 2, "too many lists for one reply")
         weights = unpack(request.weights, np.float32, "weights", len(neighbours))
-        sums = multiply(self._rows, counts, neighbours, weights, np.float32(request.u), np.float32(request.v))
-        return sums[:, : self._columns]
+        return counts, neighbours, weights, np.float32(request.u), np.float32(request.v)
 
     def progress(self) -> pb.SliceProgress:
         return self._progress.message()

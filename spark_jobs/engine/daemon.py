@@ -14,6 +14,7 @@ PRELOADED = (
     "psembed.spark_jobs.training.rounds",
     "psembed.spark_jobs.graph.build",
     "psembed.spark_jobs.graph.push",
+    "psembed.spark_jobs.graph.stored",
     "pyarrow.acero",
 )
 _SPARK_ARCHIVE = re.compile(r"/(pyspark|py4j-[^/]*|spark-core[^/]*)\.(zip|jar)$")
@@ -28,7 +29,7 @@ def main() -> None:
     gc.disable()
     for name in PRELOADED:
         import_module(name)
-    import_module("numba.core.registry").cpu_target.target_context.refresh()  # or each worker's first kernel would
+    import_module("psembed.psserver.kernels").prepare()
     gc.freeze()  # a worker collects after every task, and need not visit these
     gc.enable()
     import_module("pyspark.daemon").manager()

@@ -26,7 +26,9 @@ from pyspark.sql import SparkSession
 
 from psembed.errors import InputError, TierError, local_error, require, require_extra
 from psembed.psserver.machine import is_private, total_memory
-from psembed.spark_jobs.engine import VERSION
+
+VERSION = tuple(map(int, re.findall(r"\d+", pyspark.__version__)[:2]))
+require(VERSION >= (3, 5), f"this is Spark {pyspark.__version__}, and psembed needs Spark 3.5 or later")
 
 Setting = Callable[[str], str | None]
 

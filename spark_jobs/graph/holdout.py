@@ -158,7 +158,7 @@ def anchored(pairs: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
 def are_linked(graph: Graph, pairs: np.ndarray) -> np.ndarray:
     """Whether any row joins each pair, either way."""
     linked = np.zeros(len(pairs), np.bool_)
-    for found in graph.blocks.each(lambda block: np.unique(rows_of_pairs(block.rows, pairs)[1])):
+    for found in graph.blocks.each(lambda block: listed_pairs(block.rows, pairs)):
         linked[found] = True
     return linked
 
@@ -166,6 +166,13 @@ def are_linked(graph: Graph, pairs: np.ndarray) -> np.ndarray:
 def packed(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
     """Two indexes as one number, which rises in the order of a block's rows."""
     return src.astype(np.int64) << 32 | dst
+
+
+def listed_pairs(rows: pa.Table, pairs: np.ndarray) -> np.ndarray:
+    """The positions of the pairs that are the `src` and `dst` of some of a block's rows."""
+    own = packed(rows["src"].to_numpy(), rows["dst"].to_numpy())
+    wanted = packed(*pairs.T)
+    return np.flatnonzero(np.append(own, -1)[np.searchsorted(own, wanted)] == wanted)
 
 
 def rows_of_pairs(rows: pa.Table, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,8 @@ def events_shape(graph: Graph) -> tuple[GraphSpec, int]:
 
 
 def spread(shape: GraphSpec, servers: int, replicas: int) -> StoreSpec:
-    return StoreSpec(partitions=min(servers * PARTITIONS_PER_SERVER, MAX_PARTITIONS), replicas=replicas, graph=shape)
+    partitions = min(servers * PARTITIONS_PER_SERVER, MAX_PARTITIONS) if servers > 1 else 1
+    return StoreSpec(partitions=partitions, replicas=replicas, graph=shape)
 
 
 def push_graph(

@@ -1,12 +1,15 @@
-"""A run's `nodes/` and `graph/` in Spark: writing them from blocks, and reading them as blocks again."""
+"""A run's `nodes/` and `graph/` in Spark: writing them from blocks, reading them as blocks again, and comparing two."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
@@ -16,12 +19,14 @@ from psembed.runs.manifest import GraphLayout, Weighting
 from psembed.runs.reader import RunReader
 from psembed.runs.report import InputSummary
 from psembed.runs.storage import Location
+from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.bundles import Received
 from psembed.spark_jobs.engine.internals import cache_frame
 from psembed.spark_jobs.engine.parquet import FileGroups, read_rows, write_tables
 from psembed.spark_jobs.engine.tasks import (
     Batches,
     TaskTable,
+    as_frame,
     number_array,
     partition_number,
     partition_numbers,
@@ -30,7 +35,11 @@ from psembed.spark_jobs.engine.tasks import (
 from psembed.spark_jobs.graph import Linker, LinkSizes
 from psembed.spark_jobs.graph.blocks import Blocks, Graph, Nodes, node_schema, routed
 from psembed.spark_jobs.graph.merging import NODE_ROWS, RANGE_ROWS, with_indexes
-from psembed.spark_jobs.hashing import node_keys
+from psembed.spark_jobs.hashing import distinct_pairs, node_keys
+
+_ENDS = ["src", "dst"]
+_PAIRS = pa.schema(dict.fromkeys(_ENDS, pa.int64()))
+_EDGES = "edges"  # a kind of bundle
 
 
 def marked(nodes: pa.Table) -> pa.Table:
@@ -141,17 +150,96 @@ def named_rows(nodes: DataFrame, rows: DataFrame) -> DataFrame:
     return named
 
 
+class StoredGraph(NamedTuple):
+    """That of a run, which may be unfinished."""
+
+    folder: Location
+    layout: GraphLayout
+    paths: Collection[str]  # of the files in the folder
+
+    def range_files(self, spark: SparkSession, *tables: str) -> tuple[FileGroups, DataFrame]:
+        """Of the ranges that the graph's nodes are in."""
+        paths = files_by_range(self.paths, *tables)
+        ranges = sum(first < self.layout.nodes for first in self.layout.bounds)
+        return FileGroups.of(spark, self.folder, [paths.get(number, []) for number in range(ranges)])
+
+    def keyed_edges(self, spark: SparkSession, deal: Callable[[pa.Table], Batches]) -> DataFrame:
+        """The bundles that `deal` makes of the rows, once each, with their nodes' keys as `src` and `dst`."""
+        files, source = self.range_files(spark, NODES, GRAPH)
+        ranges = len(files.groups)
+        bounds = np.array(self.layout.bounds[: ranges + 1])
+
+        def keyed(received: Received, rows: pa.Table, *ends: str) -> pa.Table:
+            nodes = files.read(received, NODES)
+            first, end = bounds[received.number : received.number + 2]
+            keys = np.zeros(end - first, np.int64)
+            keys[nodes["index"].to_numpy() - first] = node_keys(nodes)
+            return pa.table({end: keys[rows[end].to_numpy() - first] if end in ends else rows[end] for end in _ENDS})
+
+        def key_sources(received: Received) -> Batches:
+            if not files.has(received, GRAPH):
+                return
+            rows = files.read(received, GRAPH, [*_ENDS, "mirror"])
+            rows = rows.filter(pc.invert(rows["mirror"]))
+            if ranges == 1:
+                yield from deal(keyed(received, rows, *_ENDS))
+            else:
+                numbers = np.searchsorted(bounds[1:], rows["dst"].to_numpy(), "right")
+                yield from bundles.dealt(_EDGES, keyed(received, rows, "src"), numbers, ranges)
+
+        def key_destinations(received: Received) -> Batches:
+            if _EDGES in received:
+                yield from deal(keyed(received, received[_EDGES], "dst"))
+
+        edges = bundles.mapped(source, key_sources)
+        if ranges == 1:
+            return edges
+        return bundles.mapped(bundles.shuffled(ranges, self.range_files(spark, NODES)[1], edges), key_destinations)
+
+
+def lost_edges(
+    spark: SparkSession, before: StoredGraph, others: DataFrame | None, after: StoredGraph, until: ExitStack
+) -> DataFrame | None:
+    """The distinct pairs of keys, `src` and `dst`, that `before` or the `others` have and `after` lacks, if any.
+
+    They are cached `until` that stack closes.
+    """
+    directed = after.layout.directed
+    buckets = max(len(graph.layout.bounds) - 1 for graph in (before, after))
+
+    def deal(kind: str, rows: pa.Table) -> Batches:
+        src, dst = (rows[end].to_numpy() for end in _ENDS)
+        if not directed:
+            src, dst = np.minimum(src, dst), np.maximum(src, dst)
+        return bundles.dealt(kind, pa.table([src, dst], _ENDS), bundles.scattered(src ^ dst, buckets), buckets)
+
+    def deal_others(batches: Batches) -> Batches:
+        for rows in bundles.in_groups(batches):
+            yield from deal("before", rows)
+
+    def compare(received: Received) -> Batches:
+        earlier, later = (received.get(kind, _PAIRS) for kind in ("before", "after"))
+        both = pa.concat_tables([later, earlier])
+        firsts = distinct_pairs(*(both[end].to_numpy() for end in _ENDS))[1]
+        lost = both.take(firsts[firsts >= len(later)])
+        yield from bundles.note("count", len(lost))
+        yield from bundles.bundled(_EDGES, lost, 0, 1)
+
+    dealt = [before.keyed_edges(spark, partial(deal, "before")), after.keyed_edges(spark, partial(deal, "after"))]
+    if others is not None:
+        dealt.append(others.mapInArrow(deal_others, bundles.FIELDS))
+    compared = cache_frame(bundles.mapped(bundles.shuffled(buckets, *dealt), compare), until)
+    if not sum(bundles.notes(compared, "count")):
+        return None
+    source = bundles.of_kind(compared, _EDGES)
+    return as_frame(TaskTable.of(source, lambda batches: [Received(batches).get(_EDGES, _PAIRS)], spark_schema(_PAIRS)))
+
+
 def _range_files(spark: SparkSession, run: RunReader, *tables: str) -> tuple[FileGroups, DataFrame]:
-    """Of the ranges that the graph's nodes are in."""
-    layout = run.manifest.graph
-    assert layout
-    groups: list[list[str]] = [[] for first in layout.bounds if first < layout.nodes]
+    assert run.manifest.graph
     for table in tables:
         run.table_folder(table)
-        for number, paths in files_by_range(run.manifest.files or (), table).items():
-            if number < len(groups):
-                groups[number] += paths
-    return FileGroups.of(spark, run.run.folder, groups)
+    return StoredGraph(run.run.folder, run.manifest.graph, run.manifest.files or ()).range_files(spark, *tables)
 
 
 def _stored_schema(like: StructType) -> StructType:

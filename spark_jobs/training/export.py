@@ -63,8 +63,10 @@ _STATE: Fields = {
 
 def smoothed(own: np.ndarray, near: np.ndarray, smooth: float, length: float) -> np.ndarray:
     """The direction of own + smooth * near. The sum's length would mostly tell how alike the neighbours are."""
-    sums = own + smooth * near.astype(np.float64)
-    return (sums * (length / np.linalg.norm(sums, axis=-1, keepdims=True).clip(1e-300))).astype(np.float32)
+    sums = own + np.float32(smooth) * near
+    lengths = np.sqrt(np.einsum("ij,ij->i", sums, sums, dtype=np.float64))
+    sums *= (length / lengths.clip(1e-30)).astype(np.float32)[:, None]
+    return sums
 
 
 def skipgram_tables(

@@ -9,6 +9,7 @@ import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructField, StructType
+from threadpoolctl import threadpool_limits
 
 from psembed.errors import InputError, require
 from psembed.psserver.arrays import blocks
@@ -38,6 +40,7 @@ from psembed.spark_jobs.engine.tasks import (
     as_frame,
     partitions_for,
     run_on_partitions,
+    runs_locally,
     spark_schema,
     sum_on_tier,
     sum_over_blocks,
@@ -354,6 +357,13 @@ class TaskSweep:
     nodes: int
     dim: int
     workers: Callable[[], int]
+    in_threads: bool = False  # of this process, in place of the job
+
+    @classmethod
+    def for_steps(cls, link: TierLink, slices: SlicesClient, workers: Callable[[], int]) -> "TaskSweep":
+        """Where a lone slice does a propagation's arithmetic, a job of local Spark would cost as much as its step."""
+        in_threads = slices.can_propagate and runs_locally(SparkSession.active())
+        return cls(link, slices.nodes, slices.dim, workers, in_threads)
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
         nodes = self.nodes
@@ -362,7 +372,10 @@ class TaskSweep:
         def on_block(tier: Tier, first: int) -> Any:
             return work(tier, np.arange(first, nodes, stride, dtype=np.int32))
 
-        return sum_over_blocks(self.link, stride, self.workers(), on_block)
+        if not self.in_threads:
+            return sum_over_blocks(self.link, stride, self.workers(), on_block)
+        with self.link.connect() as tier, threadpool_limits(1), ThreadPoolExecutor(self.workers()) as threads:
+            return sum(threads.map(partial(on_block, tier), range(stride)))
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
+from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.graph import GraphClient, neighbour_means
+from psembed.psserver.client.slices import U, V, product_of
 from psembed.psserver.specs import BLOCK_ENTRIES
 from tests.graphs import both_ways, communities, load_graph, new_slices
 
@@ -34,3 +36,19 @@ def test_a_list_longer_than_a_message_is_summed_whole(job):
     assert (means[1:] == [0, 3]).all()
     sums = rows.multiply(np.array([0, nodes, 0, 1]), np.r_[:nodes, 0], np.ones(nodes + 1))
     assert sums.tolist() == [[0, 0], [2000, 3], [0, 0], [0, 3]]
+
+
+@pytest.mark.parametrize(("dim", "lists"), [(2, 1), (37, 70), (128, 33), (200, 64)])
+def test_a_slice_propagates_as_numpy_does(job, dim, lists):
+    random, rows = np.random.default_rng(dim), new_slices(job, 200, dim, 1)
+    values, mixing = random.normal(size=(200, 2, dim)), random.normal(size=(dim, dim))
+    rows.write(np.arange(200), values, np.ones((200, 2)))
+    counts, nodes = np.r_[3, random.integers(5, size=lists - 1)], random.permutation(200)[:lists]
+    neighbours, weights = random.integers(200, size=counts.sum()), random.random(counts.sum())
+    gram = rows.propagate(product_of(counts, neighbours, weights, 1, 0)(), mixing, nodes, V, 2)
+    matrix = csr_array((weights, neighbours, np.r_[0, counts.cumsum()]), (lists, 200))
+    values[nodes, V] = expected = unit_rows(matrix @ values[:, U] @ mixing)
+    found, history = rows.read(np.arange(200))
+    np.testing.assert_allclose(found, values, atol=1e-5)
+    np.testing.assert_allclose(gram, expected.T @ expected, atol=1e-5)
+    assert (history == 1 + np.isin(np.arange(200), nodes)[:, None]).all()

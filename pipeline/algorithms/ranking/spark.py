@@ -426,7 +426,7 @@ class Ranking(Algorithm):
     def _start(self, job: TrainingJob, start: PropagatedStart, known: int) -> None:
         """Fill the slices, unless a checkpoint will. So many nodes are `known` to the previous run."""
         context = job.context
-        sweep = TaskSweep(context.link, self.nodes.count, self._settings.dim, context.workers)
+        sweep = TaskSweep.for_steps(context.link, SlicesClient(context.tier, start.rows.store), context.workers)
         if job.checkpoints.load():
             return
         if job.trial:

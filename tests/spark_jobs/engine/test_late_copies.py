@@ -35,6 +35,7 @@ def test_late_copies_of_every_step_change_no_vector(spark, standing, monkeypatch
         return result
 
     expected = embed()
+    monkeypatch.setattr("psembed.spark_jobs.training.rounds.runs_locally", lambda _: False)  # so steps are Spark jobs
     monkeypatch.setattr(TaskSweep, "__call__", sweep)
     np.testing.assert_array_equal(embed(), expected)
     assert len(ended) == 4

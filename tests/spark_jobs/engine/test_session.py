@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -77,3 +78,8 @@ def test_the_early_jvm_does_without_its_compiler_only_if_every_input_is_small(tm
     name, *arguments = line.split()
     cli._launch_jvm(name, arguments, Mock())
     launch.assert_called_once_with(False, [SHORT_LIFE] * short)
+
+
+def test_workers_import_pyspark_from_the_compiled_package_and_not_from_its_archive(spark):
+    (path,) = run_tasks(spark, 1, lambda _: sys.modules["pyspark"].__file__)
+    assert Path(path).is_file()
