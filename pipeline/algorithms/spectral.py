@@ -127,10 +127,11 @@ class Spectral(Algorithm):
         vectors = vectors_spec(settings, nodes, settings.dim, servers)
         slices = vectors.partitions
         matrix = nodes * settings.dim * 4
-        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix * (slices > 1)
+        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix
+        steps = settings.steps * (step if servers > 1 else 12 * nodes)
         own = Requirements(
             {"vectors": vectors},
-            {"train": (settings.steps + 1) * step + 3 * matrix, "export": step + 2 * matrix},
+            {"train": steps + step + 2 * matrix, "export": step},
             workers * BLOCK_BYTES * MESSAGE_COPIES * -(-slices // servers),
         )
         pushed = graph_requirements(graph, servers, settings.replicas)
@@ -159,7 +160,7 @@ class Spectral(Algorithm):
             if job.trial and not done:
                 done = job.trial["steps"] if released else 0
                 resumed_at = job.trial["resumed_at_step"]
-            spectral.run(TaskSweep.for_steps(link, SlicesClient(context.tier, store), context.workers), done, after)
+            spectral.run(TaskSweep.for_steps(link, context.tier, spectral.rows, context.workers), done, after)
         vectors, state = tables(nodes, link, store, graph, self.recipe.length)
         slices = job.requirements.stores["vectors"].partitions
         return Model(

@@ -19,19 +19,6 @@ from psembed.psserver.wire.tier_pb2 import Empty, TierMap
 U, V = 0, 1
 
 
-def product_of(
-    counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: float, v: float
-) -> partial[pb.Product]:
-    return partial(
-        pb.Product,
-        counts=pack(counts, np.int32),
-        neighbours=pack(neighbours, np.int32),
-        weights=pack(weights, np.float32),
-        u=u,
-        v=v,
-    )
-
-
 class SlicesClient:
     """Values are float32 [node, (U, V), column], and histories [node, (U, V)]."""
 
@@ -42,7 +29,6 @@ class SlicesClient:
         self.nodes = spec.slices.nodes
         self.dim = spec.slices.dim
         self._columns = [slice_columns(self.dim, spec.partitions, index) for index in range(spec.partitions)]
-        self.can_propagate = spec.partitions == 1 and 4 * self.dim**2 <= BLOCK_BYTES
         self._row_bytes = 8 * (len(max(self._columns, key=len)) + 2)
 
     def read(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +83,14 @@ class SlicesClient:
                 end = min(first + BLOCK_ENTRIES, bounds[block.stop])
                 within = np.diff(bounds[block.start : block.stop + 1].clip(first, end))
                 present = np.flatnonzero(within)
-                request = product_of(within[present], neighbours[first:end], weights[first:end], u, v)
+                request = partial(
+                    pb.Product,
+                    counts=pack(within[present], np.int32),
+                    neighbours=pack(neighbours[first:end], np.int32),
+                    weights=pack(weights[first:end], np.float32),
+                    u=u,
+                    v=v,
+                )
                 replies = self._on_each("Slices/Multiply", request, pb.Sums)
                 # Only the first list may have begun in an earlier request.
                 rows = block.start + present
@@ -108,17 +101,34 @@ class SlicesClient:
                 sums[rows[0]] += begun
         return sums
 
+    def can_propagate(self, graph: str) -> bool:
+        """Whether one server leads the whole of this store and of a graph, and a square matrix fits a message."""
+        own, lists = self.tier.routes(self.store), self.tier.routes(graph)
+        whole = own.store.spec.partitions == lists.store.spec.partitions == 1
+        return whole and own.primary(0) == lists.primary(0) and 4 * self.dim**2 <= BLOCK_BYTES
+
     def propagate(
-        self, product: pb.Product, mixing: np.ndarray, nodes: np.ndarray, matrix: int, history: float
-    ) -> np.ndarray:
-        """`write_matrix` of the unit rows of the product's sums @ mixing, all at the slice. Gives their Gram matrix."""
-        self.tier.written.add(self.store)
-        rows = pb.Rows(nodes=pack(nodes, np.int32), history=pack(np.full(2 * len(nodes), history), np.float32))
-        rows.only_u, rows.only_v = matrix == U, matrix == V
-        rows.stage = self.tier.stage
-        request = partial(pb.Propagation, product=product, mixing=pack(mixing, np.float32), rows=rows)
-        (gram,) = self._on_each("Slices/Propagate", request, pb.Sums)
-        return np.frombuffer(gram.values, np.float32).reshape(self.dim, -1)
+        self, graph: str, nodes: np.ndarray, read: int, mixing: np.ndarray, written: int, history: float
+    ) -> np.ndarray | None:
+        """`write_matrix` of the unit rows of the nodes' neighbours' means @ mixing, all at the slice.
+
+        Gives their Gram matrix, or None unless it `can_propagate`. The nodes must fit a message.
+        """
+
+        def attempt(routes: Routes) -> np.ndarray | None:
+            if not self.can_propagate(graph):
+                return None
+            self.tier.written.add(self.store)
+            rows = pb.Rows(nodes=pack(nodes, np.int32), history=pack(np.full(2 * len(nodes), history), np.float32))
+            rows.only_u, rows.only_v = written == U, written == V
+            rows.stage = self.tier.stage
+            request = pb.Propagation(route=routes.route(0), graph=self.tier.routes(graph).route(0), rows=rows)
+            request.mixing = pack(mixing, np.float32)
+            request.reads_v = read == V
+            (gram,) = self.tier.gather("Slices/Propagate", [(routes.primary(0), request)], pb.Sums)
+            return np.frombuffer(gram.values, np.float32).reshape(self.dim, -1)
+
+        return self.tier.retrying(self.store, attempt)
 
     def progress(self) -> pb.SliceProgress:
         return self.tier.on_primaries(self.store, "Slices/Progress", {0: lambda route: route}, pb.SliceProgress)[0]

@@ -93,9 +93,14 @@ class Ring:
         return dealt
 
 
+def _ring_key(store: Store) -> str:
+    """A job's stores of one partition go to the same server, which can then work on them together."""
+    return store.name.partition("/")[0] if store.spec.partitions == 1 else store.name
+
+
 def place_store(store: Store, ring: Ring, serial: Callable[[], int]) -> None:
     """Place a new store. All its copies start out alike, so none needs filling."""
-    for owners in ring.owners(store.name, [[]] * store.spec.partitions, store.spec.replicas):
+    for owners in ring.owners(_ring_key(store), [[]] * store.spec.partitions, store.spec.replicas):
         store.partitions.add(epoch=1, copies=[Copy(server=name, serial=serial()) for name in owners])
 
 
@@ -119,7 +124,7 @@ def reconcile(store: Store, room: dict[str, int], ring: Ring, serial: Callable[[
     if not ring.servers:
         return
     holders = [[copy.server for copy in (*placement.copies, *placement.joining)] for placement in store.partitions]
-    wanted = ring.owners(store.name, holders, store.spec.replicas)
+    wanted = ring.owners(_ring_key(store), holders, store.spec.replicas)
     for placement, owners, size in zip(store.partitions, wanted, partition_bytes(store.spec), strict=True):
         if placement.lost:
             continue

@@ -205,6 +205,29 @@ def has_edges(
 
 
 @kernel
+def read_lists(
+    offsets: np.ndarray, neighbours: np.ndarray, cumulative: np.ndarray, rows: np.ndarray, first: int, end: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The entries first .. end of the rows' lists: how many each row has, their neighbours, and their shares."""
+    counts = np.empty(len(rows), np.int32)
+    found, shares = np.empty(end - first, np.int32), np.empty(end - first, np.float32)
+    passed = filled = 0
+    for i in range(len(rows)):
+        low = offsets[rows[i]]
+        high = offsets[rows[i] + 1]
+        start = low + max(0, first - passed)
+        counts[i] = max(0, min(high, low + end - passed) - start)
+        whole = _weight_before(cumulative, low, high)
+        for place in range(start, start + counts[i]):
+            found[at(filled)] = neighbours[at(place)]
+            weight = _weight_before(cumulative, low, place + 1) - _weight_before(cumulative, low, place)
+            shares[at(filled)] = weight / whole
+            filled += 1
+        passed += high - low
+    return counts, found, shares
+
+
+@kernel
 def count_entries(offsets: np.ndarray, neighbours: np.ndarray) -> int:
     """The entries that were written (others are -1) and are greater than the one before them in their row."""
     count = 0

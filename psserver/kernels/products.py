@@ -55,18 +55,30 @@ def multiply(rows: np.ndarray, lists: tuple[Any, ...]) -> np.ndarray:
     return out
 
 
-def propagate(rows: np.ndarray, lists: tuple[Any, ...], mixing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `multiply` @ mixing, each scaled to length 1 unless it is zero, and their Gram matrix."""
-    count = len(lists[0])
-    width = rows.shape[2]
-    columns = len(mixing)
-    padded = aligned_zeros(width, width)
-    padded[:columns, :columns] = mixing
-    out = aligned_zeros(count + TILE, width)
-    gram = aligned_zeros(width, width)
-    _propagate(rows, lists, padded, aligned_zeros(BLOCK, width), out, gram)
-    upper = gram[:columns, :columns]
-    return out[:count], np.where(np.tri(columns, dtype=np.bool_), upper.T, upper)
+class Propagator:
+    """A call gives the rows of `multiply` @ mixing, each scaled to length 1 unless it is zero, until the next call."""
+
+    def __init__(self, rows: np.ndarray, mixing: np.ndarray) -> None:
+        width = rows.shape[2]
+        self._rows = rows
+        self._columns = len(mixing)
+        self._mixing = aligned_zeros(width, width)
+        self._mixing[: len(mixing), : len(mixing)] = mixing
+        self._sums = aligned_zeros(BLOCK, width)
+        self._out = aligned_zeros(0, width)
+        self._gram = aligned_zeros(width, width)
+
+    def __call__(self, lists: tuple[Any, ...]) -> np.ndarray:
+        count = len(lists[0])
+        if len(self._out) < count + TILE:
+            self._out = aligned_zeros(count + TILE, self._rows.shape[2])
+        _propagate(self._rows, lists, self._mixing, self._sums, self._out, self._gram)
+        return self._out[:count]
+
+    def gram(self) -> np.ndarray:
+        """Of all the rows that it gave."""
+        upper = self._gram[: self._columns, : self._columns]
+        return np.where(np.tri(self._columns, dtype=np.bool_), upper.T, upper)
 
 
 @kernel

@@ -94,7 +94,7 @@ def slice_methods(holdings: Holdings, long_calls: threading.Semaphore) -> Method
 
     def propagate(request: slices_pb2.Propagation) -> slices_pb2.Sums:
         partition = holdings.primary(request.route)
-        gram = store_of(partition, SliceStore).propagate(request)
+        gram = store_of(partition, SliceStore).propagate(request, store_of(holdings.primary(request.graph), GraphStore))
         partition.ship()
         return gram
 

@@ -109,29 +109,31 @@ class GraphStore(Store):
         return answers
 
     def lists(self, request: pb.ListsRequest) -> pb.Lists:
+        rows, entries = self._rows_of(request.nodes)
+        require(len(rows) <= MAX_WALKERS, f"a request reads up to {MAX_WALKERS} lists")
+        require(0 <= request.first <= entries, "`first` is not an entry of these lists")
+        end = min(request.first + BLOCK_ENTRIES, entries)
+        counts, neighbours, shares = (array.tobytes() for array in self._read(rows, request.first, end))
+        return pb.Lists(counts=counts, neighbours=neighbours, shares=shares, more=end < entries)
+
+    def whole_lists(self, nodes: np.ndarray, among: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `adjacency.read_lists`, for a store on this server that has a row for so many nodes."""
+        require(self._listed <= among, "the graph lists more nodes than the slice has")
+        rows, entries = self._rows_of(nodes.tobytes())
+        require(entries <= self._spec.entries, "`nodes` has repeats")
+        return self._read(rows, 0, entries)
+
+    def _rows_of(self, nodes: bytes) -> tuple[np.ndarray, int]:
+        """With the number of their entries."""
         if not self._sealed:
             self._adopt()
-        rows = self._nodes(request.nodes, "nodes") // self._stride
-        require(len(rows) <= MAX_WALKERS, f"a request reads up to {MAX_WALKERS} lists")
-        low = self.arrays["offsets"][rows]
-        high = self.arrays["offsets"][rows + 1]
-        bounds = np.r_[0, np.cumsum(high - low)]
-        require(0 <= request.first <= bounds[-1], "`first` is not an entry of these lists")
-        end = min(request.first + BLOCK_ENTRIES, bounds[-1])
-        counts = np.diff(bounds.clip(request.first, end))
-        places = np.repeat(low - bounds[:-1], counts) + np.arange(request.first, end)
-        if self._spec.weighted:
-            cumulative = self.arrays["cumulative"]
-            before = np.where(places > np.repeat(low, counts), cumulative[places - 1], 0)
-            shares = (cumulative[places] - before) / np.repeat(cumulative[high - 1], counts)
-        else:
-            shares = np.repeat(1 / (high - low), counts)
-        return pb.Lists(
-            counts=pack(counts, np.int32),
-            neighbours=self.arrays["neighbours"][places].tobytes(),
-            shares=pack(shares, np.float32),
-            more=bool(end < bounds[-1]),
-        )
+        rows = self._nodes(nodes, "nodes") // self._stride
+        offsets = self.arrays["offsets"]
+        return rows, int((offsets[rows + 1] - offsets[rows]).sum())
+
+    def _read(self, rows: np.ndarray, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        graph = (self.arrays[name] for name in ("offsets", "neighbours", "cumulative"))
+        return adjacency.read_lists(*graph, rows, first, end)
 
     @property
     def fillable(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psembed.errors import require
-from psembed.psserver.arrays import pack, unpack, unpack_indexes
+from psembed.psserver.arrays import blocks, pack, unpack, unpack_indexes
 from psembed.psserver.kernels import line, products, ranking, skipgram
 from psembed.psserver.kernels.line import U, V
 from psembed.psserver.kernels.simd import LINE
@@ -26,6 +26,7 @@ from psembed.psserver.specs import (
     whole_lines,
 )
 from psembed.psserver.stores import Layout, Memory, Store, parse_summary
+from psembed.psserver.stores.graph import GraphStore
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.slices_pb2 import SliceProgress
 from psembed.psserver.wire.tier_pb2 import StoreSpec
@@ -341,39 +342,47 @@ class SliceStore(Store):
         )
 
     def write(self, request: pb.Rows) -> None:
-        self._write(request, unpack(request.values, np.float32, "values"), self._columns)
+        nodes, history = self._check_write(request)
+        values = unpack(request.values, np.float32, "values")
+        wanted = len(nodes) * (2 - request.only_u - request.only_v) * self._columns
+        require(values.size in (0, wanted), f"`values` has {values.nbytes} bytes, which is not {wanted} values")
+        self._write(request, nodes, values.reshape(len(nodes), -1, self._columns) if values.size else None, history)
 
-    def _write(self, request: pb.Rows, values: np.ndarray, width: int) -> None:
+    def _check_write(self, request: pb.Rows) -> tuple[np.ndarray, np.ndarray]:
         nodes = unpack_indexes(request.nodes, np.int32, "nodes", len(self._rows))
         history = unpack(request.history, np.float32, "history", len(nodes) * 2)
         require((history > 0).all(), "a history is a positive number")
         require(not (request.only_u and request.only_v), "a write cannot have both `only_u` and `only_v`")
-        wanted = len(nodes) * (2 - request.only_u - request.only_v) * width
-        require(values.size in (0, wanted), f"`values` has {values.nbytes} bytes, which is not {wanted} values")
+        return nodes, history.reshape(-1, 2)
+
+    def _write(self, request: pb.Rows, nodes: np.ndarray, values: np.ndarray | None, history: np.ndarray) -> None:
         with self.lock:
             self._progress.admit(request.stage, request.closes)
-            if values.size:
-                products.scatter(self._rows, nodes, int(request.only_v), values.reshape(len(nodes), -1, width))
-            self._history.view(np.int64)[nodes, 0] = history.view(np.int64)  # a node's two at once
+            if values is not None:
+                products.scatter(self._rows, nodes, int(request.only_v), values)
+            self._history.view(np.int64)[nodes, 0] = history.view(np.int64)[:, 0]  # a node's two at once
             self.mark_changed(nodes)
 
     def multiply(self, request: pb.Product) -> pb.Sums:
-        return pb.Sums(values=products.multiply(self._rows, self._lists(request))[:, : self._columns].tobytes())
-
-    def propagate(self, request: pb.Propagation) -> pb.Sums:
-        require(self.spec.partitions == 1, "only a slice that holds every column can mix its rows")
-        mixing = unpack(request.mixing, np.float32, "mixing", self._columns**2).reshape(self._columns, -1)
-        rows, gram = products.propagate(self._rows, self._lists(request.product), mixing)
-        self._write(request.rows, rows, rows.shape[1])
-        return pb.Sums(values=gram.tobytes())
-
-    def _lists(self, request: pb.Product) -> tuple[Any, ...]:
         neighbours = unpack_indexes(request.neighbours, np.int32, "neighbours", len(self._rows))
         counts = unpack_indexes(request.counts, np.int32, "counts", len(neighbours) + 1)
         require(counts.sum(dtype=np.int64) == len(neighbours), "`counts` does not add up to the number of neighbours")
         require(len(counts) * 4 * self._rows.shape[2] <= MAX_MESSAGE_BYTES // 2, "too many lists for one reply")
         weights = unpack(request.weights, np.float32, "weights", len(neighbours))
-        return counts, neighbours, weights, np.float32(request.u), np.float32(request.v)
+        lists = counts, neighbours, weights, np.float32(request.u), np.float32(request.v)
+        return pb.Sums(values=products.multiply(self._rows, lists)[:, : self._columns].tobytes())
+
+    def propagate(self, request: pb.Propagation, graph: GraphStore) -> pb.Sums:
+        require(self.spec.partitions == 1, "only a slice that holds every column can mix its rows")
+        require(request.rows.only_u or request.rows.only_v, "a propagation writes `only_u` or `only_v`")
+        mixing = unpack(request.mixing, np.float32, "mixing", self._columns**2).reshape(self._columns, -1)
+        nodes, history = self._check_write(request.rows)
+        factors = np.float32(not request.reads_v), np.float32(request.reads_v)
+        propagator = products.Propagator(self._rows, mixing)
+        for part in blocks(len(nodes), 8 * self._rows.shape[2]):  # so that its rows stay in the cache
+            rows = propagator((*graph.whole_lists(nodes[part], len(self._rows)), *factors))
+            self._write(request.rows, nodes[part], rows[:, None], history[part])
+        return pb.Sums(values=propagator.gram().tobytes())
 
     def progress(self) -> pb.SliceProgress:
         return self._progress.message()

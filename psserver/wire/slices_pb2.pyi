@@ -160,16 +160,18 @@ class Product(_message.Message):
     def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., counts: _Optional[bytes] = ..., neighbours: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., u: _Optional[float] = ..., v: _Optional[float] = ...) -> None: ...
 
 class Propagation(_message.Message):
-    __slots__ = ("route", "product", "mixing", "rows")
+    __slots__ = ("route", "graph", "mixing", "rows", "reads_v")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
-    PRODUCT_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
     MIXING_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    READS_V_FIELD_NUMBER: _ClassVar[int]
     route: _tier_pb2.Route
-    product: Product
+    graph: _tier_pb2.Route
     mixing: bytes
     rows: Rows
-    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., mixing: _Optional[bytes] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ...) -> None: ...
+    reads_v: bool
+    def __init__(self, route: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., graph: _Optional[_Union[_tier_pb2.Route, _Mapping]] = ..., mixing: _Optional[bytes] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., reads_v: bool = ...) -> None: ...
 
 class Sums(_message.Message):
     __slots__ = ("values",)

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psembed.psserver.arrays import blocks, unit_rows
+from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client import Tier
 from psembed.psserver.client.graph import GraphClient, neighbour_means
-from psembed.psserver.client.slices import SlicesClient, U, V, product_of
-from psembed.psserver.specs import BLOCK_ENTRIES, whole_lines
+from psembed.psserver.client.slices import SlicesClient, U, V
 
 RIDGE = 1e-3  # of the mean eigenvalue, added to each: a small graph has fewer directions than columns
 JITTER = 0.02  # the length of the noise in a finished row, since no gradient parts rows that are exactly equal
@@ -73,32 +72,13 @@ class Propagation:
     def step(self, read: int, written: int, pending: np.ndarray, tier: Tier, nodes: np.ndarray) -> np.ndarray:
         """Write the unit means of the matrix `read`, whose whitening is `pending`. Returns their Gram matrix."""
         slices = SlicesClient(tier, self.store)
-        gram = np.zeros(pending.shape)
-        if slices.can_propagate:
-            gram, nodes = self._step_at_slice(read, written, pending, slices, nodes)
+        mixing = np.pad(pending, (0, slices.dim - self.columns))
+        gram = slices.propagate(self.graph, nodes, read, mixing, written, self.history)
+        if gram is not None:
+            return _rounded(gram[: self.columns, : self.columns])
         rows = unit_rows(self.means(slices, nodes, read) @ pending)
         self.write(slices, nodes, written, rows)
-        return gram + gram_of(rows)
-
-    def _step_at_slice(
-        self, read: int, written: int, pending: np.ndarray, slices: SlicesClient, nodes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """No row travels. Also returns the nodes that it left out, since a full message may have cut their lists."""
-        graph = GraphClient(slices.tier, self.graph)
-        mixing = np.pad(pending, (0, slices.dim - self.columns))
-        gram = np.zeros(mixing.shape)
-        cut: set[int] = set()
-        for part in (nodes[block] for block in blocks(len(nodes), 4 * whole_lines(slices.dim))):
-            for lists in graph.lists(part):
-                own = part[lists.positions]
-                if len(lists.neighbours) == BLOCK_ENTRIES:
-                    cut.add(own[-1])
-                whole = ~np.isin(own, list(cut))
-                entries = np.repeat(whole, lists.counts)
-                kept = lists.counts[whole], lists.neighbours[entries], lists.shares[entries]
-                product = product_of(*kept, read == U, read == V)()
-                gram += _rounded(slices.propagate(product, mixing, own[whole], written, self.history))
-        return gram[: self.columns, : self.columns], np.array(sorted(cut), np.int32)
+        return gram_of(rows)
 
     def means(self, slices: SlicesClient, nodes: np.ndarray, matrix: int) -> np.ndarray:
         graph = GraphClient(slices.tier, self.graph)

@@ -49,7 +49,7 @@ from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.training import export
 from psembed.spark_jobs.training.corpus import Corpus, LaneWork
 from psembed.spark_jobs.training.lanes import BaseLane, Lane, P, Schedule, SkipGramRecipe, empty_curve, mean_losses
-from psembed.spark_jobs.training.propagation import Adjacency, Sweep
+from psembed.spark_jobs.training.propagation import Adjacency, Propagation, Sweep
 from psembed.spark_jobs.vectors import binary_column, binary_matrix
 
 log = logging.getLogger(__name__)
@@ -360,9 +360,10 @@ class TaskSweep:
     in_threads: bool = False  # of this process, in place of the job
 
     @classmethod
-    def for_steps(cls, link: TierLink, slices: SlicesClient, workers: Callable[[], int]) -> "TaskSweep":
+    def for_steps(cls, link: TierLink, tier: Tier, rows: Propagation, workers: Callable[[], int]) -> "TaskSweep":
         """Where a lone slice does a propagation's arithmetic, a job of local Spark would cost as much as its step."""
-        in_threads = slices.can_propagate and runs_locally(SparkSession.active())
+        slices = SlicesClient(tier, rows.store)
+        in_threads = slices.can_propagate(rows.graph) and runs_locally(SparkSession.active())
         return cls(link, slices.nodes, slices.dim, workers, in_threads)
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:

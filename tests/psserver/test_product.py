@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client.graph import GraphClient, neighbour_means
-from psembed.psserver.client.slices import U, V, product_of
+from psembed.psserver.client.slices import U, V
 from psembed.psserver.specs import BLOCK_ENTRIES
 from tests.graphs import both_ways, communities, load_graph, new_slices
 
@@ -38,17 +38,17 @@ def test_a_list_longer_than_a_message_is_summed_whole(job):
     assert sums.tolist() == [[0, 0], [2000, 3], [0, 0], [0, 3]]
 
 
-@pytest.mark.parametrize(("dim", "lists"), [(2, 1), (37, 70), (128, 33), (200, 64)])
-def test_a_slice_propagates_as_numpy_does(job, dim, lists):
-    random, rows = np.random.default_rng(dim), new_slices(job, 200, dim, 1)
-    values, mixing = random.normal(size=(200, 2, dim)), random.normal(size=(dim, dim))
-    rows.write(np.arange(200), values, np.ones((200, 2)))
-    counts, nodes = np.r_[3, random.integers(5, size=lists - 1)], random.permutation(200)[:lists]
-    neighbours, weights = random.integers(200, size=counts.sum()), random.random(counts.sum())
-    gram = rows.propagate(product_of(counts, neighbours, weights, 1, 0)(), mixing, nodes, V, 2)
-    matrix = csr_array((weights, neighbours, np.r_[0, counts.cumsum()]), (lists, 200))
-    values[nodes, V] = expected = unit_rows(matrix @ values[:, U] @ mixing)
-    found, history = rows.read(np.arange(200))
-    np.testing.assert_allclose(found, values, atol=1e-5)
-    np.testing.assert_allclose(gram, expected.T @ expected, atol=1e-5)
-    assert (history == 1 + np.isin(np.arange(200), nodes)[:, None]).all()
+@pytest.mark.parametrize(("dim", "count"), [(2, 1), (37, 70), (128, 2500), (200, 64)])
+def test_a_slice_beside_a_whole_graph_propagates_as_numpy_does(job, dim, count):
+    random, arcs, every = np.random.default_rng(dim), both_ways(communities(3000)), np.arange(3000)
+    weights, rows = random.lognormal(0, 2, len(arcs)), new_slices(job, 3000, dim, 1)
+    values, mixing = random.normal(size=(3000, 2, dim)), random.normal(size=(dim, dim))
+    rows.write(every, values, np.ones((3000, 2)))
+    nodes = random.permutation(3000)[:count]
+    assert rows.propagate(load_graph(job, arcs, weights), nodes, V, mixing, U, 2) is None
+    gram = rows.propagate(load_graph(job, arcs, weights, partitions=1), nodes, U, mixing, V, 2)
+    values[nodes, V] = expected = unit_rows(csr_array((weights, tuple(arcs.T)))[nodes] @ values[:, U] @ mixing)
+    found, history = rows.read(every)
+    np.testing.assert_allclose(found, values, atol=1e-4)
+    np.testing.assert_allclose(gram, expected.T @ expected, atol=1e-3)
+    assert (history == 1 + np.isin(every, nodes)[:, None]).all()

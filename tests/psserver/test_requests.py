@@ -70,12 +70,13 @@ def valid_calls(job):
     parts = {"open": opening(whole.route(0))}, {"batch": walk}, {"batch": softmax}
     written = slices_pb2.Rows(nodes=ints(5, 6), history=pack(np.ones(4), np.float32), only_v=True)
     mixing = pack(np.eye(4), np.float32)
+    beside = tier.routes(load_graph(job, edges, partitions=1))
     calls = [
         (whole, "Train", [slices_pb2.TrainRequest(**part) for part in parts]),
         (
             whole,
             "Propagate",
-            [slices_pb2.Propagation(route=whole.route(0), product=product, mixing=mixing, rows=written)],
+            [slices_pb2.Propagation(route=whole.route(0), graph=beside.route(0), mixing=mixing, rows=written)],
         ),
         (
             loading,

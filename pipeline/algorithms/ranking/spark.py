@@ -366,9 +366,9 @@ class Ranking(Algorithm):
         matrix = graph.nodes.count * settings.dim * 4
         piece = softmax_bytes(recipe.piece, 1, recipe.targets, recipe.negatives)
         # A step of the start reads and multiplies lists, and writes rows: half of each where the sides take turns.
-        step = (graph.sizes.entries * 8 * (1 + slices) + 2 * matrix * (slices > 1)) / (1 + graph.two_sided)
+        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix if servers > 1 else 12 * graph.nodes.count
         traffic = {
-            "start": recipe.propagation_steps * step + 2 * matrix,
+            "start": recipe.propagation_steps * step / (1 + graph.two_sided) + 2 * matrix,
             "walk": self._pieces * recipe.piece * (10 + 11 * recipe.targets),
             "train": self._pieces * (slices * piece if slices > 1 else 4 * (recipe.piece_tokens + recipe.negatives)),
             "export": 4 * matrix,
@@ -426,7 +426,7 @@ class Ranking(Algorithm):
     def _start(self, job: TrainingJob, start: PropagatedStart, known: int) -> None:
         """Fill the slices, unless a checkpoint will. So many nodes are `known` to the previous run."""
         context = job.context
-        sweep = TaskSweep.for_steps(context.link, SlicesClient(context.tier, start.rows.store), context.workers)
+        sweep = TaskSweep.for_steps(context.link, context.tier, start.rows, context.workers)
         if job.checkpoints.load():
             return
         if job.trial:

@@ -22,7 +22,8 @@ class Case:
         self.means /= self.means.sum(axis=1, keepdims=True)
         self.store, self.start = new_slices(job, len(self.nodes), dim, slices), uniform_rows(0, self.nodes, dim)
         self.store.write(self.nodes, np.stack([self.start] * 2, axis=1), np.ones((len(self.nodes), 2)))
-        self.spectral = SpectralSteps(Propagation(load_graph(job, arcs, weights), self.store.store, dim), steps, RECIPE)
+        graph = load_graph(job, arcs, weights, partitions=slices)
+        self.spectral = SpectralSteps(Propagation(graph, self.store.store, dim), steps, RECIPE)
 
     def run(self, order=(0, 1, 2), **progress):
         """Every block is worked on twice, as by a task that is retried."""

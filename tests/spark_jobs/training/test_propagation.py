@@ -51,16 +51,16 @@ def test_it_is_whitened_means_of_neighbours_over_and_over(job, two_sided, steps,
     assert agreement(range(NODES), check(store, unit_rows(rows))) > 0.7
 
 
-def test_one_slice_takes_a_step_without_sending_rows_even_where_messages_cut_the_lists(job):
+def test_one_slice_takes_a_step_without_sending_rows_or_lists(job):
     nodes = np.arange(BLOCK_ENTRIES + 5000)
     arcs = both_ways(np.r_[np.c_[0 * nodes, nodes][1:], np.c_[0 * nodes + 3, nodes][4:]])
-    graph, store = load_graph(job, arcs), new_slices(job, len(nodes), 8, slices=1)
+    graph, store = load_graph(job, arcs, partitions=1), new_slices(job, len(nodes), 8, slices=1)
     mixing = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
     adjacency = sparse.csr_matrix((np.ones(len(arcs)), arcs.T))
     expected = unit_rows(adjacency @ store.read_matrix(nodes, U) @ mixing)
-    before = job.tier.peers.traffic["WriteRows"]
+    before = job.tier.peers.traffic.copy()
     gram = Propagation(graph, store.store, 8).step(U, V, mixing, job.tier, nodes)
-    assert 0 < job.tier.peers.traffic["WriteRows"] - before < 1000
+    assert set(job.tier.peers.traffic - before) == {"Propagate"}
     np.testing.assert_allclose(store.read_matrix(nodes, V), expected, atol=1e-3)
     np.testing.assert_allclose(gram, expected.T @ expected, rtol=1e-3)
 
