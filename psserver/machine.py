@@ -60,6 +60,11 @@ def tune_malloc(largest: int = 4 << 20, kept: int = 32 << 20) -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def tune_malloc_for_tables() -> None:
+    """For a process that works on the columns of a bucket or a block."""
+    tune_malloc(largest=32 << 20, kept=128 << 20)
+
+
 def release() -> str:
     return version("psembed")
 

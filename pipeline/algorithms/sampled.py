@@ -97,7 +97,7 @@ class WalkSampler:
         self.longest = walker.length
 
     def requirements(self, servers: int) -> Requirements:
-        walking = Requirements({}, {"walk": (self.tokens - self.walks) * self.walker.bytes_per_step})
+        walking = Requirements({}, {"walk": (self.tokens - self.walks) * self.walker.bytes_per_step(servers)})
         return graph_requirements(self.graph, servers, self.settings.replicas) | walking
 
     def load(self, job: TrainingJob) -> GraphWalks:

@@ -189,8 +189,7 @@ class LayeredWalker(Walker):
 
     layered: str = ""
 
-    @property
-    def bytes_per_step(self) -> float:
+    def bytes_per_step(self, servers: int) -> float:
         return 10 / RECIPE.stay
 
     def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
@@ -231,7 +230,7 @@ class RoleSampler(WalkSampler):
         traffic = {
             "degrees": layers.count * (layers.nodes * bins * 12 + self.graph.sizes.entries * 8 * histograms.partitions),
             "push": layers.rows_read * layers.count * bins * 4 + entries * 12 * replicas,
-            "walk": (self.tokens - self.walks) * self.walker.bytes_per_step,
+            "walk": (self.tokens - self.walks) * self.walker.bytes_per_step(servers),
         }
         return Requirements(dict.fromkeys(self._histograms, histograms) | {"layered": layered, "peers": peers}, traffic)
 

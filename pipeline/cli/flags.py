@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from psembed.pipeline.cli import console
 from psembed.pipeline.settings import Options, RefreshSettings, Settings, fields_of, file_keys, flag, load_into
-from psembed.psserver.machine import usable_cores
+from psembed.psserver.machine import tune_malloc_for_tables, usable_cores
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -114,6 +114,7 @@ def spark_for(workers: int | None = None, graph: Sequence[str] = ()) -> "SparkSe
     from psembed.spark_jobs.engine.session import flags_for, start_spark
 
     context = click.get_current_context()
+    tune_malloc_for_tables()
     return start_spark(
         workers or usable_cores(), verbose=context.obj, flags=flags_for(graph), remote=context.meta.get("remote")
     )

@@ -73,7 +73,8 @@ class Inspection:
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows of these nodes, and whether each is there at all."""
-        return np.searchsorted(self.hashes, hashes), np.isin(hashes, self.hashes)
+        rows = np.searchsorted(self.hashes, hashes)
+        return rows, np.searchsorted(self.hashes, hashes, "right") > rows
 
     def shared_with(self, other: "Inspection") -> tuple[np.ndarray, np.ndarray]:
         """The vectors, in the columns that both have, side by side, of the drawn nodes that both have."""

@@ -12,10 +12,10 @@ from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client import MakeRequest, Routes, Tier
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.kernels.adjacency import group_by_partition
-from psembed.psserver.specs import MAX_WALKERS
+from psembed.psserver.specs import BLOCK_BYTES, MAX_WALKERS
 from psembed.psserver.transport import Reply
 from psembed.psserver.wire import graph_pb2 as pb
-from psembed.psserver.wire.tier_pb2 import Empty
+from psembed.psserver.wire.tier_pb2 import Empty, Route
 
 _WIRE_TYPES = {
     "nodes": np.int32,
@@ -147,6 +147,20 @@ class GraphClient:
         for index, own in checking.items():
             out.exists[own] = np.frombuffer(found[index].exists, np.bool_)
         return out
+
+    def steps(self, header: pb.StepRequest, nodes: np.ndarray, walkers: np.ndarray, most: int) -> np.ndarray:
+        """Plain first-order steps, as [step, walker]: one, or up to `most` where one partition holds the graph."""
+        if self._partitions > 1:
+            return self.step(header, {"nodes": nodes, "walkers": walkers}).nodes[None]
+
+        def request(route: Route) -> pb.StepRequest:
+            made = copy(header)
+            made.more_steps = min(most, BLOCK_BYTES // 4 // len(nodes)) - 1
+            made.queries.add(route=route, nodes=pack(nodes, np.int32), walkers=pack(walkers, np.uint16))
+            return made
+
+        (reply,) = self._tier.on_primaries(self._store, "Graph/Step", {0: request}, pb.StepReply)
+        return np.frombuffer(reply.answers[0].nodes, np.int32).reshape(-1, len(nodes))
 
     def lists(self, nodes: np.ndarray) -> Iterator[FetchedLists]:
         """The nodes' lists, a message at a time."""

@@ -121,6 +121,19 @@ def sample(
     return out
 
 
+@kernel
+def sample_steps(graph: Any, nodes: np.ndarray, walkers: np.ndarray, key: Any, draw: int, steps: int) -> np.ndarray:
+    """`sample`, again and again from its own answers, as [step, walker]. `graph` and `key` are its arguments."""
+    out = np.empty((steps, len(nodes)), np.int32)
+    here = nodes.copy()
+    for step in range(steps):
+        found = sample(*graph, here, walkers, *key, draw + step)
+        for i in range(len(nodes)):
+            out[step, i] = -1 if step and out[step - 1, i] < 0 else found[i]
+            here[i] = max(0, found[i])
+    return out
+
+
 @inline
 def _draw_around(neighbours: Any, cumulative: Any, low: int, high: int, previous: int, bias: float, bits: Any) -> Any:
     """Draw from a list in which the edge to `previous` weighs `bias` times as much. Also gives that edge's weight."""

@@ -6,7 +6,7 @@ from psembed.errors import TierError, require
 from psembed.psserver.arrays import pack, unpack, unpack_indexes
 from psembed.psserver.kernels import adjacency
 from psembed.psserver.kernels.adjacency import count_events, sample_later, sample_of_type
-from psembed.psserver.specs import BLOCK_ENTRIES, MAX_WALKERS, graph_rows
+from psembed.psserver.specs import BLOCK_BYTES, BLOCK_ENTRIES, MAX_WALKERS, graph_rows
 from psembed.psserver.stores import Store
 from psembed.psserver.wire import graph_pb2 as pb
 from psembed.psserver.wire.replication_pb2 import Block
@@ -102,7 +102,10 @@ class GraphStore(Store):
             found, unsure = adjacency.propose(*graph, nodes, previous, walkers, draws, *key, request.p, request.q)
             answers.nodes, answers.unsure = found.tobytes(), unsure.tobytes()
         elif len(nodes):
-            answers.nodes = adjacency.sample(*graph, nodes, walkers, *key, request.draw).tobytes()
+            steps = 1 + request.more_steps
+            require(steps == 1 or self._stride == 1, "only a graph of one partition takes `more_steps`")
+            require(4 * steps * len(nodes) <= BLOCK_BYTES, "too many steps for one reply")
+            answers.nodes = adjacency.sample_steps(graph, nodes, walkers, key, request.draw, steps).tobytes()
         if len(sources):
             targets = unpack(queries.targets, np.int32, "targets", len(sources))
             answers.exists = adjacency.has_edges(offsets, neighbours, self._stride, sources, targets).tobytes()

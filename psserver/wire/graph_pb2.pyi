@@ -45,7 +45,7 @@ class GraphCount(_message.Message):
     def __init__(self, nodes: _Optional[int] = ..., entries: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("seed", "first_walk", "draw", "p", "q", "queries", "type_bounds")
+    __slots__ = ("seed", "first_walk", "draw", "p", "q", "queries", "type_bounds", "more_steps")
     SEED_FIELD_NUMBER: _ClassVar[int]
     FIRST_WALK_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class StepRequest(_message.Message):
     Q_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     TYPE_BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    MORE_STEPS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     first_walk: int
     draw: int
@@ -60,7 +61,8 @@ class StepRequest(_message.Message):
     q: float
     queries: _containers.RepeatedCompositeFieldContainer[Queries]
     type_bounds: bytes
-    def __init__(self, seed: _Optional[int] = ..., first_walk: _Optional[int] = ..., draw: _Optional[int] = ..., p: _Optional[float] = ..., q: _Optional[float] = ..., queries: _Optional[_Iterable[_Union[Queries, _Mapping]]] = ..., type_bounds: _Optional[bytes] = ...) -> None: ...
+    more_steps: int
+    def __init__(self, seed: _Optional[int] = ..., first_walk: _Optional[int] = ..., draw: _Optional[int] = ..., p: _Optional[float] = ..., q: _Optional[float] = ..., queries: _Optional[_Iterable[_Union[Queries, _Mapping]]] = ..., type_bounds: _Optional[bytes] = ..., more_steps: _Optional[int] = ...) -> None: ...
 
 class Queries(_message.Message):
     __slots__ = ("route", "nodes", "walkers", "previous", "draws", "sources", "targets", "types", "after")

@@ -5,7 +5,7 @@ import re
 import sys
 from importlib import import_module
 
-from psembed.psserver.machine import tune_malloc
+from psembed.psserver.machine import tune_malloc_for_tables
 
 # None of these opens a channel or runs a kernel, so they are safe to fork.
 PRELOADED = (
@@ -25,7 +25,7 @@ def main() -> None:
     # read their listings again before every task. The installed package is the same, and is compiled.
     sys.path[:] = [entry for entry in sys.path if not _SPARK_ARCHIVE.search(entry)]
     sys.path_importer_cache.clear()
-    tune_malloc(largest=32 << 20, kept=128 << 20)  # the columns of a bucket or a block
+    tune_malloc_for_tables()
     gc.disable()
     for name in PRELOADED:
         import_module(name)

@@ -31,6 +31,7 @@ from psembed.spark_jobs.engine.tasks import (
     arrow_schema,
     as_frame,
     as_task_table,
+    at_hand,
     number_array,
     partition_number,
     partition_numbers,
@@ -185,7 +186,8 @@ def _read_in_tasks(spark: SparkSession, folder: DirectLocation) -> TaskTable:
     # Spark takes a table to be as large as the range that it comes from, and would broadcast a small one.
     stride = max(sizes.values()) // 16 + 1
     numbers = spark.range(0, len(files) * stride, 1, len(files)).where(f"id % {stride} = 0")
-    return TaskTable(numbers.selectExpr(f"id div {stride}"), read, schema)
+    source = numbers.selectExpr(f"id div {stride}")
+    return TaskTable(at_hand(source, pa.table({"number": [0]})) if len(files) == 1 else source, read, schema)
 
 
 def _commit(drafts: Location, files: list[str], folder: Location) -> None:

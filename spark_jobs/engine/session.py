@@ -42,7 +42,7 @@ ARCHIVE = Path(sys.prefix, "var/cache/psembed/spark-classes.jsa")
 APP_NAME = "psembed"  # of a session that psembed started
 CONNECT_SECONDS = 20.0
 TASK_ATTEMPTS = 4  # as on a cluster; local Spark's default is one
-SMALL_BYTES = 8 << 20  # of input, below which the optimising compiler costs more time than it saves
+SMALL_BYTES = 16 << 20  # of input, below which the optimising compiler costs more time than it saves
 SHORT_LIFE = "-XX:TieredStopAtLevel=1"  # turns that compiler off
 _JVM_FLAGS = [
     "-XX:+IgnoreUnrecognizedVMOptions",

@@ -30,7 +30,7 @@ from psembed.psserver.client import Tier
 from psembed.psserver.client.slices import SlicesClient
 from psembed.psserver.wire.tier_pb2 import Traffic
 from psembed.spark_jobs.engine.failures import task_errors
-from psembed.spark_jobs.engine.internals import concurrent_tasks, is_remote
+from psembed.spark_jobs.engine.internals import collected, concurrent_tasks, is_remote
 from psembed.spark_jobs.hashing import murmur3
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ COUNT_SECONDS = 2.0
 SLOTS_SECONDS = 30.0  # for which a Spark Connect session's slots are not counted again
 _ARROW_TYPES = {"long": "int64", "int": "int32", "boolean": "bool", "float": "float32"}
 _counted_slots = WeakKeyDictionary[SparkSession, tuple[float, int]]()
+_at_hand = WeakKeyDictionary[DataFrame, pa.Table | None]()  # their rows, once those are known
 
 Columns: TypeAlias = Mapping[str, pa.Array] | pa.RecordBatch
 
@@ -90,6 +91,16 @@ class TierLink:
         return Counter()
 
 
+def at_hand(frame: DataFrame, rows: pa.Table | None = None) -> DataFrame:
+    """Mark a frame that has one partition, of a bounded size. Without its `rows`, they are collected on first use.
+
+    Local Spark's job of one task takes longer than most work on such a frame, so this process then does the work.
+    """
+    if runs_locally(frame.sparkSession):
+        _at_hand[frame] = rows
+    return frame
+
+
 def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions: range | None = None) -> list[T]:
     """Run `work` once on each of the frame's partitions, or on the given ones, and return its small results.
 
@@ -106,6 +117,11 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
         deque(batches, 0)  # Spark reuses only a worker that has read all its input
         yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(outcome)]})
 
+    if frame in _at_hand and partitions is None:
+        with suppress(errors.StorageError), task_errors():
+            if (held := _at_hand[frame]) is None:
+                held = _at_hand[frame] = collected(frame)
+            return [work(iter(held.to_batches()))]
     if partitions is not None:
         frame = frame.where(F.spark_partition_id().between(partitions[0], partitions[-1]))
     with task_errors():
@@ -130,14 +146,16 @@ def _outcome(work: Callable[[Batches], T], batches: Batches) -> tuple[T | errors
 
 
 def partition_number() -> int:
-    """Of the task that calls it."""
+    """Of the task that calls it, or of a frame `at_hand`."""
     context = TaskContext.get()
-    assert context
-    return context.partitionId()
+    return context.partitionId() if context else 0
 
 
 def run_tasks(spark: SparkSession, count: int, work: Callable[[int], T]) -> list[T]:
-    """Run work(0) .. work(count - 1), each as a Spark task."""
+    """Run work(0) .. work(count - 1), each as a Spark task. A lone one is as for a frame `at_hand`."""
+    if count == 1 and runs_locally(spark):
+        with suppress(errors.StorageError):
+            return [work(0)]
     return run_on_partitions(spark.range(0, count, 1, count), lambda batches: work(next(batches)[0][0].as_py()))
 
 

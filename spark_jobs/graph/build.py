@@ -26,7 +26,7 @@ from psembed.runs.report import Hub, InputSummary, RowCounts
 from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.bundles import Received
 from psembed.spark_jobs.engine.internals import cache_frame
-from psembed.spark_jobs.engine.tasks import Batches, partitions_for, spark_schema
+from psembed.spark_jobs.engine.tasks import Batches, at_hand, partitions_for, spark_schema
 from psembed.spark_jobs.graph import Linker
 from psembed.spark_jobs.graph.blocks import (
     NODES,
@@ -134,9 +134,9 @@ def build_graph(
     check_census(census)
 
     if buckets == 1 and census.fits_one_range:
-        ranked = bundles.of_kind(merged, NODES)
+        ranked = at_hand(bundles.of_kind(merged, NODES))
         bounds = np.array([0, census.types.total()])
-        finished = merged
+        finished = at_hand(merged)
     else:
         ranked, bounds = rank_nodes(bundles.of_kind(merged, _unnumbered(is_directed)), census, until)
         finished = _in_blocks(bundles.of_kind(merged, _ROWS), buckets, ranked, bounds).persist()

@@ -54,11 +54,10 @@ class Walker:
         """How many walks to make at once."""
         return min(MAX_WALKERS, max(1, CHUNK_TOKENS // self.length))
 
-    @property
-    def bytes_per_step(self) -> float:
+    def bytes_per_step(self, servers: int) -> float:
         """By the sizes in graph.proto, in a graph with few triangles."""
         if self.p == self.q == 1:
-            return 10
+            return 10 if servers > 1 else 4.5
         trials = max(1, self.q)
         checked = 1 - min(self.q, 1 / self.q)
         return trials * (19 + 9 * checked)
@@ -110,13 +109,15 @@ class Walker:
 def _first_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
     walkers = np.arange(steps.shape[1])
     here = steps[0]
-    for step in range(1, len(steps)):
+    step = 1
+    while step < len(steps) and len(walkers):
         header.draw = step
-        here = steps[step, walkers] = graph.step(header, {"nodes": here, "walkers": walkers}).nodes
+        made = graph.steps(header, here, walkers, len(steps) - step)
+        steps[step : step + len(made), walkers if len(walkers) < steps.shape[1] else slice(None)] = made
+        step += len(made)
+        here = made[-1]
         if here.min() < 0:
             walkers, here = walkers[here >= 0], here[here >= 0]
-            if not len(walkers):
-                return
 
 
 def _second_order(graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
@@ -172,8 +173,7 @@ class TypedWalker(Walker):
     paths: tuple[tuple[int, ...], ...]
     type_sizes: tuple[int, ...]
 
-    @property
-    def bytes_per_step(self) -> float:
+    def bytes_per_step(self, servers: int) -> float:
         return 11
 
     def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:
@@ -211,8 +211,7 @@ class TypedWalker(Walker):
 class TemporalWalker(Walker):
     """On a timed graph. It draws by weight among the events later than its last, and ends where there is none."""
 
-    @property
-    def bytes_per_step(self) -> float:
+    def bytes_per_step(self, servers: int) -> float:
         return 26
 
     def advance(self, graph: GraphClient, header: StepRequest, steps: np.ndarray) -> None:

@@ -62,6 +62,15 @@ def test_a_walk_depends_on_its_seed_and_number_alone(job, q):
     assert Counter(walk[0] for walk in whole) == dict.fromkeys(range(200), 3)
 
 
+def test_several_steps_in_one_request_make_the_same_walks(job):
+    random = np.random.default_rng(0)
+    arcs = np.unique(np.r_[both_ways(communities(200)), np.c_[:10, 200:210]], axis=0)
+    weights, walker = random.lognormal(size=len(arcs)), Walker(70, 1, 1, 3)
+    one, several = (walks_on(job, arcs, walker, 20_000, weights, count, enter_sinks=True) for count in (1, 3))
+    assert one == several
+    assert {2, 35, 70} < set(map(len, one))
+
+
 @pytest.mark.parametrize("q", [1, 2])
 def test_walks_end_at_a_sink_and_can_be_made_to_enter_it(job, q):
     arcs, walker = np.array([[0, 1], [1, 2]]), Walker(5, 1, q, 0)
