@@ -96,7 +96,6 @@ def struc2vec(bench: Bench) -> None:
         degrees = bench.table(graph).query("src != dst").stack().value_counts()
         features = pd.concat([degrees, np.log(degrees)], axis=1)
         row(graph, "degree alone", micro_f1(features, bench.data / graph / "labels.tsv.gz", 0.8, 20), "", "")
-    bench.classify("github", ["struc2vec"])
 
 
 def temporal(bench: Bench) -> None:
@@ -127,7 +126,7 @@ def sdne(bench: Bench) -> None:
         nearest = np.take_along_axis(linked, np.argpartition(-scores, 10, axis=1)[:, :10], axis=1)
         return [*(float(hits[: 2 * k].mean()) for k in (1000, 10_000, 100_000)), float(nearest.mean())]
 
-    for method in "sdne", "sdne --first-order 5", "node2vec", "line", "line --order first":
+    for method in "sdne", "node2vec":
         out, seconds = bench.run(bench.edges("blogcatalog"), method)
         rows = same_length(vectors(out)).loc[ids].to_numpy()
         row(method, micro_f1(vectors(out), labels), *precisions(rows @ rows.T), seconds)

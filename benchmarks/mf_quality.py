@@ -24,14 +24,10 @@ from psembed.spark_jobs.sources.edges import read_edges
 HOLDOUT = 0.1
 
 
-def als(
-    spark: SparkSession, split: Split, base: np.ndarray, rank: int, penalty: float, nonnegative: bool
-) -> np.ndarray:
+def als(spark: SparkSession, split: Split, base: np.ndarray, rank: int, penalty: float) -> np.ndarray:
     """ALS on the residuals of `base`. An unseen user or item gets the mean residual."""
     rest = pd.DataFrame({"user": split.user, "item": split.item, "rating": split.rating - base})[~split.held]
-    learner = ALS(
-        rank=rank, regParam=penalty, nonnegative=nonnegative, maxIter=10, numUserBlocks=1, numItemBlocks=1, seed=0
-    )
+    learner = ALS(rank=rank, regParam=penalty, maxIter=10, numUserBlocks=1, numItemBlocks=1, seed=0)
     model = learner.fit(spark.createDataFrame(rest).coalesce(1))
 
     def rows(factors: pd.DataFrame, ids: np.ndarray) -> np.ndarray:
@@ -65,16 +61,11 @@ def main(path: str, split_path: str) -> None:
     print(f"psembed {split.rmse(predicted):.4f}; gain on biases {gain.mean():.4f} +- {error:.4f}", flush=True)
 
     grids = {
-        "as given": (0 * mean, [1, 4, 32], [0.1, 0.2, 0.4], False),
-        "as given, with non-negative factors": (0 * mean, [1, 4], [0.15, 0.3, 0.6], True),
-        "less the mean": (mean, [4, 32], [0.15, 0.3, 0.6], False),
-        "less the biases": (biases, [32], [0.3, 0.6, 1.2], False),
+        "less the mean": (mean, [4, 32], [0.15, 0.3, 0.6]),
+        "less the biases": (biases, [32], [0.3, 0.6, 1.2]),
     }
-    for name, (base, ranks, penalties, nonnegative) in grids.items():
-        scores = {
-            pair: round(split.rmse(als(spark, split, base, *pair, nonnegative)), 4)
-            for pair in product(ranks, penalties)
-        }
+    for name, (base, ranks, penalties) in grids.items():
+        scores = {pair: round(split.rmse(als(spark, split, base, *pair)), 4) for pair in product(ranks, penalties)}
         print(f"ALS on ratings {name}: {min(scores.values())}, by rank and regParam {scores}", flush=True)
 
 

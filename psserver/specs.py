@@ -61,6 +61,11 @@ def slices_spec(
     return StoreSpec(partitions=slices or default_slices(dim, servers), replicas=replicas, slices=shape)
 
 
+def mixes_rows(slices: StoreSpec) -> bool:
+    """Whether one slice has every column, and a square matrix of them fits a message."""
+    return slices.partitions == 1 and 4 * slices.slices.dim**2 <= BLOCK_BYTES
+
+
 def slice_columns(dim: int, slices: int, index: int) -> range:
     """Slices are cut between cache lines where there are enough of those, so that little is padding."""
     unit = _LINE if whole_lines(dim) // _LINE >= slices else 1

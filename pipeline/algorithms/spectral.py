@@ -33,7 +33,7 @@ from psembed.spark_jobs.graph.blocks import Nodes
 from psembed.spark_jobs.sources.edges import EdgeTable
 from psembed.spark_jobs.training import export
 from psembed.spark_jobs.training.export import VECTOR, Rows, load_rows, model_tables, smoothed
-from psembed.spark_jobs.training.propagation import IndexSweep, Propagation, gram_of, whitening
+from psembed.spark_jobs.training.propagation import IndexSweep, Propagation, gram_of, step_bytes, sweep_bytes, whitening
 from psembed.spark_jobs.training.rounds import TaskSweep
 
 log = logging.getLogger(__name__)
@@ -127,11 +127,11 @@ class Spectral(Algorithm):
         vectors = vectors_spec(settings, nodes, settings.dim, servers)
         slices = vectors.partitions
         matrix = nodes * settings.dim * 4
-        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix
-        steps = settings.steps * (step if servers > 1 else 12 * nodes)
+        sweep = sweep_bytes(vectors, graph.sizes.entries)
+        steps = settings.steps * step_bytes(vectors, graph.sizes.entries, servers)
         own = Requirements(
             {"vectors": vectors},
-            {"train": steps + step + 2 * matrix, "export": step},
+            {"train": steps + sweep + 2 * matrix, "export": sweep},
             workers * BLOCK_BYTES * MESSAGE_COPIES * -(-slices // servers),
         )
         pushed = graph_requirements(graph, servers, settings.replicas)

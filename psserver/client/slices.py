@@ -11,7 +11,7 @@ import numpy as np
 
 from psembed.psserver.arrays import blocks, pack
 from psembed.psserver.client import MakeRequest, Routes, Tier
-from psembed.psserver.specs import BLOCK_BYTES, BLOCK_ENTRIES, slice_columns, whole_lines
+from psembed.psserver.specs import BLOCK_ENTRIES, mixes_rows, slice_columns, whole_lines
 from psembed.psserver.transport import POLL_SECONDS, Reply, answers_from
 from psembed.psserver.wire import slices_pb2 as pb
 from psembed.psserver.wire.tier_pb2 import Empty, TierMap
@@ -102,10 +102,9 @@ class SlicesClient:
         return sums
 
     def can_propagate(self, graph: str) -> bool:
-        """Whether one server leads the whole of this store and of a graph, and a square matrix fits a message."""
+        """Whether one server leads the whole of this store and of a graph, and can mix the rows."""
         own, lists = self.tier.routes(self.store), self.tier.routes(graph)
-        whole = own.store.spec.partitions == lists.store.spec.partitions == 1
-        return whole and own.primary(0) == lists.primary(0) and 4 * self.dim**2 <= BLOCK_BYTES
+        return mixes_rows(own.store.spec) and lists.store.spec.partitions == 1 and own.primary(0) == lists.primary(0)
 
     def propagate(
         self, graph: str, nodes: np.ndarray, read: int, mixing: np.ndarray, written: int, history: float

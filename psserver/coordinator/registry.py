@@ -94,8 +94,9 @@ class Ring:
 
 
 def _ring_key(store: Store) -> str:
-    """A job's stores of one partition go to the same server, which can then work on them together."""
-    return store.name.partition("/")[0] if store.spec.partitions == 1 else store.name
+    """A job's graphs and slices of one partition go to the same server, which can then multiply them."""
+    together = store.spec.partitions == 1 and not store.spec.HasField("table")
+    return store.name.partition("/")[0] if together else store.name
 
 
 def place_store(store: Store, ring: Ring, serial: Callable[[], int]) -> None:

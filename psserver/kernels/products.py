@@ -66,19 +66,21 @@ class Propagator:
         self._mixing[: len(mixing), : len(mixing)] = mixing
         self._sums = aligned_zeros(BLOCK, width)
         self._out = aligned_zeros(0, width)
-        self._gram = aligned_zeros(width, width)
+        self._gram = np.zeros((width, width))
 
     def __call__(self, lists: tuple[Any, ...]) -> np.ndarray:
         count = len(lists[0])
         if len(self._out) < count + TILE:
             self._out = aligned_zeros(count + TILE, self._rows.shape[2])
-        _propagate(self._rows, lists, self._mixing, self._sums, self._out, self._gram)
+        gram = aligned_zeros(*self._gram.shape)
+        _propagate(self._rows, lists, self._mixing, self._sums, self._out, gram)
+        self._gram += gram
         return self._out[:count]
 
     def gram(self) -> np.ndarray:
         """Of all the rows that it gave."""
         upper = self._gram[: self._columns, : self._columns]
-        return np.where(np.tri(self._columns, dtype=np.bool_), upper.T, upper)
+        return np.where(np.tri(self._columns, dtype=np.bool_), upper.T, upper).astype(F)
 
 
 @kernel

@@ -103,7 +103,9 @@ class GraphStore(Store):
             answers.nodes, answers.unsure = found.tobytes(), unsure.tobytes()
         elif len(nodes):
             steps = 1 + request.more_steps
-            require(steps == 1 or self._stride == 1, "only a graph of one partition takes `more_steps`")
+            whole = self._stride == 1 and self._listed <= self._spec.nodes
+            require(steps == 1 or whole, "only a partition that holds every listed node takes `more_steps`")
+            require(steps == 1 or len(request.queries) == 1, "a request with `more_steps` has one query")
             require(4 * steps * len(nodes) <= BLOCK_BYTES, "too many steps for one reply")
             answers.nodes = adjacency.sample_steps(graph, nodes, walkers, key, request.draw, steps).tobytes()
         if len(sources):

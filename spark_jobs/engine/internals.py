@@ -13,7 +13,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema, to_arrow_type
 from pyspark.sql.types import ArrayType, DataType, StructField, StructType
 
-from psembed.spark_jobs.engine.session import VERSION
+from psembed.spark_jobs.engine import VERSION
 
 SPARK_4 = VERSION >= (4, 0)
 _ROWS_A_BATCH = 10_000

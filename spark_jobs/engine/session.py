@@ -26,9 +26,7 @@ from pyspark.sql import SparkSession
 
 from psembed.errors import InputError, TierError, local_error, require, require_extra
 from psembed.psserver.machine import is_private, total_memory
-
-VERSION = tuple(map(int, re.findall(r"\d+", pyspark.__version__)[:2]))
-require(VERSION >= (3, 5), f"this is Spark {pyspark.__version__}, and psembed needs Spark 3.5 or later")
+from psembed.spark_jobs.engine import VERSION
 
 Setting = Callable[[str], str | None]
 
@@ -150,7 +148,7 @@ def start_spark(
         "spark.master": f"local[{workers},{TASK_ATTEMPTS}]",
         "spark.driver.maxResultSize": "0",  # a Python caller may ask for the vectors as a pandas table
         "spark.sql.autoBroadcastJoinThreshold": str(heap_bytes() // 48),  # in one JVM, far cheaper than sorting
-        "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
+        "spark.python.daemon.module": "psembed.spark_jobs.daemon",
         "spark.executorEnv.SPARK_SIMPLIFIED_TRACEBACK": "1",  # as queries set it, or an RDD would get its own daemon
         "spark.shuffle.checksum.enabled": "false",  # they tell only whether a disk or the network damaged a block
         "spark.sql.execution.combineAdjacentAggregation": "true",

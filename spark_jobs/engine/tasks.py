@@ -23,6 +23,7 @@ from pyspark.sql import Column, DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
+from threadpoolctl import threadpool_limits
 
 from psembed import errors
 from psembed.psserver.access import OPEN, Access
@@ -101,6 +102,13 @@ def at_hand(frame: DataFrame, rows: pa.Table | None = None) -> DataFrame:
     return frame
 
 
+@contextmanager
+def _as_a_task() -> Iterator[None]:
+    """With a task's single thread of BLAS, and so its bits. After a fault of the storage, Spark is to try again."""
+    with suppress(errors.StorageError), task_errors(), threadpool_limits(1):
+        yield
+
+
 def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions: range | None = None) -> list[T]:
     """Run `work` once on each of the frame's partitions, or on the given ones, and return its small results.
 
@@ -118,7 +126,7 @@ def run_on_partitions(frame: DataFrame, work: Callable[[Batches], T], partitions
         yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(outcome)]})
 
     if frame in _at_hand and partitions is None:
-        with suppress(errors.StorageError), task_errors():
+        with _as_a_task():
             if (held := _at_hand[frame]) is None:
                 held = _at_hand[frame] = collected(frame)
             return [work(iter(held.to_batches()))]
@@ -154,7 +162,7 @@ def partition_number() -> int:
 def run_tasks(spark: SparkSession, count: int, work: Callable[[int], T]) -> list[T]:
     """Run work(0) .. work(count - 1), each as a Spark task. A lone one is as for a frame `at_hand`."""
     if count == 1 and runs_locally(spark):
-        with suppress(errors.StorageError):
+        with _as_a_task():
             return [work(0)]
     return run_on_partitions(spark.range(0, count, 1, count), lambda batches: work(next(batches)[0][0].as_py()))
 

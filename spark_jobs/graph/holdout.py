@@ -169,8 +169,8 @@ def packed(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
 
 
 def listed_pairs(rows: pa.Table, pairs: np.ndarray) -> np.ndarray:
-    """The positions of the pairs that are the `src` and `dst` of some of a block's rows."""
-    own = packed(rows["src"].to_numpy(), rows["dst"].to_numpy())
+    """The positions of the pairs that are the `src` and `dst` of some of the rows, which may be of several blocks."""
+    own = np.sort(packed(rows["src"].to_numpy(), rows["dst"].to_numpy()))
     wanted = packed(*pairs.T)
     return np.flatnonzero(np.append(own, -1)[np.searchsorted(own, wanted)] == wanted)
 

@@ -206,6 +206,7 @@ def lost_edges(
     """
     directed = after.layout.directed
     buckets = max(len(graph.layout.bounds) - 1 for graph in (before, after))
+    buckets += 0 if others is None else others.count() // RANGE_ROWS
 
     def deal(kind: str, rows: pa.Table) -> Batches:
         src, dst = (rows[end].to_numpy() for end in _ENDS)

@@ -16,6 +16,8 @@ from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client import Tier
 from psembed.psserver.client.graph import GraphClient, neighbour_means
 from psembed.psserver.client.slices import SlicesClient, U, V
+from psembed.psserver.specs import mixes_rows
+from psembed.psserver.wire.tier_pb2 import StoreSpec
 
 RIDGE = 1e-3  # of the mean eigenvalue, added to each: a small graph has fewer directions than columns
 JITTER = 0.02  # the length of the noise in a finished row, since no gradient parts rows that are exactly equal
@@ -43,6 +45,16 @@ class Adjacency(NamedTuple):
 
 # Calls a function on blocks that hold every node once, and adds up its results. A block may be worked on twice.
 Sweep = Callable[[Callable[[Tier, Adjacency], Any]], Any]
+
+
+def sweep_bytes(vectors: StoreSpec, entries: int) -> int:
+    """The traffic of reading every list, multiplying the slices by it, and writing a row for each node."""
+    return entries * 8 * (1 + vectors.partitions) + 8 * vectors.slices.nodes * vectors.slices.dim
+
+
+def step_bytes(vectors: StoreSpec, entries: int, servers: int) -> int:
+    """Of `Propagation.step` on every node, in a job that is laid out for so many servers."""
+    return 12 * vectors.slices.nodes if servers == 1 and mixes_rows(vectors) else sweep_bytes(vectors, entries)
 
 
 def gram_of(rows: np.ndarray) -> np.ndarray:

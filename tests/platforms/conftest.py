@@ -125,7 +125,7 @@ def connect_server(bucket, tmp_path_factory):
         "spark.sql.shuffle.partitions": 2,
         "spark.ui.enabled": "false",
         "spark.driver.extraJavaOptions": " ".join([SHORT_LIFE, *archive_flags()]),
-        "spark.python.daemon.module": "psembed.spark_jobs.engine.daemon",
+        "spark.python.daemon.module": "psembed.spark_jobs.daemon",
     }
     command = [Path(sys.executable).with_name("spark-submit"), "--master", "local[2]"]
     command += [part for name, value in config.items() for part in ("--conf", f"{name}={value}")]

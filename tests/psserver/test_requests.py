@@ -187,6 +187,29 @@ def test_a_graph_with_entries_missing_is_not_sealed_or_walked(job):
         Walker(3, 1, 1, 0).walk(graph, 0, 2)
 
 
+def test_further_steps_are_refused_where_they_could_leave_the_partition_or_outgrow_a_reply(job):
+    def step(store, more, queries=1):
+        def request(route):
+            one = graph_pb2.Queries(route=route, nodes=ints(0), walkers=bytes(2))
+            return graph_pb2.StepRequest(more_steps=more, queries=[one] * queries)
+
+        return job.tier.on_primaries(store, "Graph/Step", {0: request}, graph_pb2.StepReply)[0].answers[0].nodes
+
+    whole, part = (load_graph(job, both_ways(communities(64)), partitions=count) for count in (1, 2))
+    shape = tier_pb2.GraphSpec(nodes=1, entries=1, listed=2 * 10**9)
+    client = GraphClient(
+        job.tier, wider := job.create_store("wider", tier_pb2.StoreSpec(partitions=1, replicas=1, graph=shape))
+    )
+    client.push_degrees(np.array([0]), np.array([1]), np.array([0]))
+    client.push_lists(np.array([0]), np.array([1]), np.array([10**9]), np.ones(1))
+    client.seal()
+    assert len(step(whole, 9)) == 40
+    assert step(wider, 0) == ints(10**9)
+    for arguments in (part, 1), (wider, 1), (whole, 1, 2), (whole, 2**20):
+        with pytest.raises(InputError, match="steps"):
+            step(*arguments)
+
+
 def test_too_many_sessions_wait_for_a_bounded_time_and_leave_room_for_other_calls(small):
     local, tier = small
     with Job(tier) as job, Tier(local.address, timeout=1) as hasty, Session(hasty, opening()) as late:

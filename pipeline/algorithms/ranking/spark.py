@@ -49,7 +49,7 @@ from psembed.spark_jobs.graph.build import BuiltGraph, build_graph, weighting_fo
 from psembed.spark_jobs.sources.edges import Edges, EdgeTable
 from psembed.spark_jobs.training.export import BYTES, load_rows, model_tables
 from psembed.spark_jobs.training.lanes import LossCurve
-from psembed.spark_jobs.training.propagation import PropagatedStart, Propagation
+from psembed.spark_jobs.training.propagation import PropagatedStart, Propagation, step_bytes
 from psembed.spark_jobs.training.rounds import Rounds, TaskSweep
 from psembed.spark_jobs.training.walks import EdgeWalker
 from psembed.spark_jobs.training.warm import Matching
@@ -365,10 +365,9 @@ class Ranking(Algorithm):
         slices = vectors.partitions
         matrix = graph.nodes.count * settings.dim * 4
         piece = softmax_bytes(recipe.piece, 1, recipe.targets, recipe.negatives)
-        # A step of the start reads and multiplies lists, and writes rows: half of each where the sides take turns.
-        step = graph.sizes.entries * 8 * (1 + slices) + 2 * matrix if servers > 1 else 12 * graph.nodes.count
+        step = step_bytes(vectors, graph.sizes.entries, servers) / (1 + graph.two_sided)  # whose sides take turns
         traffic = {
-            "start": recipe.propagation_steps * step / (1 + graph.two_sided) + 2 * matrix,
+            "start": recipe.propagation_steps * step + 2 * matrix,
             "walk": self._pieces * recipe.piece * (10 + 11 * recipe.targets),
             "train": self._pieces * (slices * piece if slices > 1 else 4 * (recipe.piece_tokens + recipe.negatives)),
             "export": 4 * matrix,

@@ -10,12 +10,13 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from psembed.errors import StorageError
 from psembed.pipeline import cli
 from psembed.psserver import machine
 from psembed.psserver.launcher import local_capacity
 from psembed.spark_jobs.engine.executors import capacity_for, driver_heap
 from psembed.spark_jobs.engine.session import _JVM_FLAGS, SHORT_LIFE, SMALL_BYTES, heap_bytes
-from psembed.spark_jobs.engine.tasks import run_tasks
+from psembed.spark_jobs.engine.tasks import at_hand, partition_number, run_on_partitions, run_tasks
 
 GIB = 1 << 30
 
@@ -50,7 +51,7 @@ def test_a_plan_leaves_the_running_jvm_its_heap(spark, limit):
 
 
 def test_queries_get_their_workers_from_the_daemon_that_was_started_ahead(spark):
-    assert run_tasks(spark, 1, lambda _: os.getppid()) == spark.sparkContext.runJob(
+    assert run_tasks(spark, 2, lambda _: os.getppid())[:1] == spark.sparkContext.runJob(
         spark.sparkContext.parallelize([0], 1), lambda _: [os.getppid()]
     )
 
@@ -81,5 +82,17 @@ def test_the_early_jvm_does_without_its_compiler_only_if_every_input_is_small(tm
 
 
 def test_workers_import_pyspark_from_the_compiled_package_and_not_from_its_archive(spark):
-    (path,) = run_tasks(spark, 1, lambda _: sys.modules["pyspark"].__file__)
+    path, _ = run_tasks(spark, 2, lambda _: sys.modules["pyspark"].__file__)
     assert Path(path).is_file()
+
+
+def test_local_spark_leaves_a_frame_at_hand_to_this_process_unless_the_storage_fails(spark):
+    driver, frame = os.getpid(), at_hand(spark.range(0, 5, 1, 1))
+
+    def work(batches, fails=False):
+        if fails and os.getpid() == driver:
+            raise StorageError("try again later")
+        return os.getpid() == driver, partition_number(), sum(map(len, batches))
+
+    assert run_on_partitions(frame, work) == [(True, 0, 5)]
+    assert run_on_partitions(frame, lambda batches: work(batches, fails=True)) == [(False, 0, 5)]

@@ -10,7 +10,7 @@ import pytest
 from psembed.runs.graph import Block
 from psembed.runs.manifest import Weighting
 from psembed.spark_jobs.graph import Linker, LinkSizes, merging
-from psembed.spark_jobs.graph.holdout import After, Listed, Pairs, anchored
+from psembed.spark_jobs.graph.holdout import After, Listed, Pairs, anchored, listed_pairs
 from psembed.spark_jobs.graph.merging import Bucket, both_ends
 
 BOUNDS = np.array([0, 7, 30])
@@ -85,6 +85,12 @@ def test_each_pair_is_drawn_from_one_block_with_the_time_of_its_first_row():
     assert len(pairs.ends) == len(first)
     assert dict(zip(map(frozenset, pairs.ends.tolist()), pairs.times, strict=True)) == first
     assert set(map(tuple, pairs.ends)) <= set(map(tuple, np.c_[rows["src"], rows["dst"]]))
+
+
+def test_pairs_are_found_among_the_rows_of_blocks_in_any_order():
+    """Spark's own scan puts several files in a partition, the largest first."""
+    rows = pa.table({"src": [7, 7, 9, 0, 1], "dst": [0, 3, 1, 7, 9]})
+    assert listed_pairs(rows, np.array([[0, 7], [3, 7], [9, 1], [9, 2], [1, 9]])).tolist() == [0, 2, 4]
 
 
 def test_no_node_loses_its_last_edge():

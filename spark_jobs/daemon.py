@@ -1,4 +1,7 @@
-"""The process from which local Spark forks its Python workers: PySpark's own, with the imports done once."""
+"""The process from which local Spark forks its Python workers: PySpark's own, with the imports done once.
+
+It is not in `engine`, which imports PySpark before `main` could choose where from.
+"""
 
 import gc
 import re
