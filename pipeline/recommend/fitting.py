@@ -356,7 +356,8 @@ def _own_history(describer: Describer, described: Described) -> np.ndarray:
     rarity = (kinds * np.float32(4) ** np.arange(kinds.shape[1])).max(axis=1, initial=0)
     worth = rarity * traits[:, FRESH if log.clock else SLOW]
     popular = describer.counts(described.candidates.targets)[:, COUNTS.index("recent" if log.clock else "sources")]
-    ties = np.where(own >= 0, -1e-5, 1e-3) * np.log1p(popular)  # having met a rare item says more
+    # Having looked at a rare item says more, but of one basket's items the popular ones are taken again.
+    ties = np.where((own >= 0) & ("context" in log.roles), -1e-5, 1e-3) * np.log1p(popular)
     return (np.log(np.append(worth, 0)[own] + 1e-12) + ties).astype(np.float32)
 
 

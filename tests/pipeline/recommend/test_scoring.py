@@ -76,3 +76,14 @@ def test_the_baselines():
         np.testing.assert_allclose(
             found, -np.sort(-scores)[:, :3], rtol=2 * A_BYTE * (name == "item_knn") + 1e-6, err_msg=name
         )
+
+
+def test_own_history_offers_the_popular_items_of_a_basket_first():
+    events = shop(0).drop_duplicates(["src", "dst"])[["src", "dst"]]
+    describer = describer_of(events, Log("two-sided"), VECTORS)
+    histories = histories_of(events, ITEMS + np.arange(USERS), describer.log)
+    leaders = Leaders.of(np.arange(ITEMS), describer.counts(np.arange(ITEMS)))
+    picks = picks_by_paths(describer, None, leaders, Cases(np.zeros(USERS), histories, histories.targets), 1, True, 1)
+    buyers = events.groupby("dst").size()
+    expected = events.dst.map(buyers).groupby(events.src).max()
+    assert buyers[picks["own_history"].values].tolist() == expected.tolist()
