@@ -16,6 +16,8 @@ from click.testing import CliRunner
 
 from psembed.pipeline import cli
 from psembed.pipeline.settings import flag
+from psembed.psserver.machine import usable_cores
+from psembed.spark_jobs.engine.session import start_spark
 
 PSEMBED = Path(sys.prefix, "bin/psembed")
 
@@ -57,6 +59,7 @@ def costs_of(folder: Path, *arguments: object, checkout: Path | None = None) -> 
 
 def in_process(*arguments: object) -> str:
     """Run a psembed command in this process, on one shared Spark session, and return its output."""
+    start_spark(usable_cores())  # or the first command would choose the JVM's flags for its own input
     result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
     if result.exit_code:
         sys.exit(result.output)
