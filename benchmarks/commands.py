@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -35,26 +36,40 @@ def python_of(checkout: Path | None) -> str:
 
 
 def costs_of(folder: Path, *arguments: object, checkout: Path | None = None) -> dict[str, float]:
-    """A command's wall seconds, the CPU seconds of all its processes, and the peak memory of the driver and a task."""
+    """A command's wall seconds, the CPU seconds of all its processes, and the highest peak memory in each role."""
     command = [python_of(checkout), "-m", "psembed", *map(str, arguments)]
     log = folder / "last.log"
-    peaks = {"driver_mib": 0, "task_mib": 0}
+    peaks = dict.fromkeys(["driver_mib", "jvm_mib", "task_mib", "server_mib"], 0)
     used = {}
     began = time.perf_counter()
     with log.open("w") as errors, subprocess.Popen(command, stderr=errors, stdout=errors, cwd=folder) as run:
         driver = psutil.Process(run.pid)
         while run.poll() is None:
-            with suppress(psutil.Error):
-                for each in [driver, *driver.children(recursive=True)]:
+            for each in [driver, *driver.children(recursive=True)]:
+                with suppress(psutil.Error, OSError):  # it is starting or ending
                     used[each.pid] = sum(each.cpu_times()[:2])
-                    if each is driver or "pyspark.worker" in each.cmdline():
-                        role = "driver_mib" if each is driver else "task_mib"
-                        peaks[role] = max(peaks[role], each.memory_info().rss >> 20)
+                    if role := "driver_mib" if each is driver else _role(each):
+                        peaks[role] = max(peaks[role], _peak_mib(each.pid))
             with suppress(subprocess.TimeoutExpired):
                 run.wait(0.5)
     if run.returncode:
         sys.exit(log.read_text())
     return {"seconds": round(time.perf_counter() - began, 1), "cpu_seconds": round(sum(used.values()))} | peaks
+
+
+def _role(process: psutil.Process) -> str | None:
+    roles = {
+        "pyspark.worker": "task_mib",
+        "psembed.psserver": "server_mib",
+        "org.apache.spark.deploy.SparkSubmit": "jvm_mib",
+    }
+    return next((roles[word] for word in process.cmdline() if word in roles), None)
+
+
+def _peak_mib(pid: int) -> int:
+    """The operating system's high-water mark of resident memory. A process that has ended has none."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) >> 10 if found else 0
 
 
 def in_process(*arguments: object) -> str:

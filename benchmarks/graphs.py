@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 
 HELD_OUT = 0.1
 NON_EDGES_EACH = 10
+ROWS_AT_ONCE = 1 << 20
 
 
 class Graph(NamedTuple):
@@ -65,23 +66,27 @@ def hold_out(graph: Graph) -> Split:
     return Split(Graph(graph.ids, np.delete(graph.edges, hidden, axis=0)), held_out, pairs[absent])
 
 
-def power_law_edges(nodes: int, edges: int) -> np.ndarray:
-    """Every node has an edge, and the targets' degrees follow a power law of exponent 2.5. A few edges repeat."""
-    far = (np.random.default_rng(0).random(edges) ** 3 * nodes).astype(np.int32)
-    return np.c_[np.arange(edges, dtype=np.int32) % nodes, far]
+def power_law_edges(nodes: int, numbers: np.ndarray) -> np.ndarray:
+    """The sources take turns by the edges' numbers. The targets' degrees follow a power law of exponent 2.5."""
+    far = (np.random.default_rng(numbers[0]).random(len(numbers)) ** 3 * nodes).astype(np.int32)
+    return np.c_[numbers % nodes, far]
 
 
 def power_law_graph(nodes: int, edges: int) -> Graph:
-    ends = np.sort(power_law_edges(nodes, edges), axis=1).astype(np.int64)
+    ends = np.sort(power_law_edges(nodes, np.arange(edges)), axis=1).astype(np.int64)
     return Graph(np.arange(nodes).astype(str), np.c_[np.divmod(np.unique(ends @ [nodes, 1]), nodes)])
 
 
 def write_power_law(folder: Path, nodes: int, edges: int) -> Path:
-    """Write a generated graph as Parquet, with shuffled ids and rows. An existing file is reused."""
+    """Write a generated graph as Parquet, with shuffled ids and rows, and a few repeats. It is written once."""
     path = folder / f"power-law-{nodes}-{edges}.parquet"
     if not path.exists():
         random = np.random.default_rng(1)
-        src, dst = random.permutation(nodes)[power_law_edges(nodes, edges)[random.permutation(edges)]].T
-        pq.write_table(pa.table({"src": src, "dst": dst}), path.with_suffix(".partial"))
+        ids, parts = random.permutation(nodes), -(-edges // ROWS_AT_ONCE)
+        with pq.ParquetWriter(path.with_suffix(".partial"), pa.schema({"src": "int64", "dst": "int64"})) as writer:
+            for part in range(parts):
+                src, dst = ids[power_law_edges(nodes, np.arange(part, edges, parts))].T
+                order = random.permutation(len(src))
+                writer.write_table(pa.table({"src": src[order], "dst": dst[order]}))
         path.with_suffix(".partial").rename(path)
     return path

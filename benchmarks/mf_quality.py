@@ -4,8 +4,10 @@ python -m benchmarks.mf_quality RATINGS SPLIT.parquet
 """
 
 import sys
+import tempfile
 from contextlib import ExitStack
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import pyarrow as pa
 from pyspark.ml.recommendation import ALS
 from pyspark.sql import SparkSession
 
+from benchmarks.commands import report
 from benchmarks.mf_split import Split
 from psembed import embed
 from psembed.pipeline.algorithms.mf.spark import build_ratings, ratings_in
@@ -53,12 +56,10 @@ def main(path: str, split_path: str) -> None:
     mean, biases = np.full(len(pairs), split.mean), split.bias_only()
     print(f"{split.held.sum()} held out; mean {split.rmse(mean):.4f}; biases {split.rmse(biases):.4f}", flush=True)
 
-    vectors = embed(edges.rows, algorithm="mf", holdout=HOLDOUT).toPandas().set_index(["type", "id"]).vector
-    users, items = np.stack(vectors["user"][pairs.src].to_numpy()), np.stack(vectors["item"][pairs.dst].to_numpy())
-    predicted = (users * items).sum(axis=1)
-    gain = ((biases - split.rating) ** 2 - (predicted - split.rating) ** 2)[split.held] / (2 * split.rmse(biases))
-    error = gain.std() / len(gain) ** 0.5
-    print(f"psembed {split.rmse(predicted):.4f}; gain on biases {gain.mean():.4f} +- {error:.4f}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        embed(edges.rows, out := Path(scratch, "out"), algorithm="mf", holdout=HOLDOUT)
+        trial = report(out)["training"]  # the published vectors have trained on the hold-out too
+    print(f"psembed {trial['held_out_rmse']:.4f}", flush=True)
 
     grids = {
         "less the mean": (mean, [4, 32], [0.15, 0.3, 0.6]),

@@ -4,12 +4,11 @@
 is their two Adagrad sums. A batch is `tokens`, the walks end to end, with their `lengths`, and `negatives[walk]`.
 A walk of n tokens has n * NEGATIVES slots of u[token] . v[negative], then n * 2 * window slots of
 u[token] . v[context], far left to far right. A context beyond the walk's end has the product 0 and no effect.
-
-The kernels take some `walks` of the batch: the first, their end, and the position of the first one's first token.
 """
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -31,6 +30,7 @@ from psembed.psserver.kernels.simd import (
     transpose8,
     weighed_sigmoids,
 )
+from psembed.psserver.machine import usable_cores
 from psembed.psserver.specs import NEGATIVES, STEPS_PER_LOGIT, whole_lines
 
 F = np.float32
@@ -48,10 +48,20 @@ NEGATIVE_LOSS = np.logaddexp(0, _LOGIT)
 LOSS_SAMPLE = 16  # the loss is measured on one walk in this many
 
 
-@kernel
 def initialise(rows: np.ndarray, seed: int, first_column: int, columns: int, bound: float) -> None:
-    """U is uniform in +-bound by a hash of (seed, node, column), whatever the slicing, and V is its copy."""
-    for node in range(len(rows)):
+    """U is uniform in +-bound by a hash of (seed, node, column), whatever the slicing, and V is its copy.
+
+    Every core takes a part, since most of the time goes to the first touch of each page.
+    """
+    cores = usable_cores()
+    parts = pairwise(len(rows) * k // cores for k in range(cores + 1))
+    with ThreadPoolExecutor(cores) as threads:
+        list(threads.map(lambda part: _initialise(rows, *part, seed, first_column, columns, bound), parts))
+
+
+@kernel
+def _initialise(rows: Any, first: int, end: int, seed: int, first_column: int, columns: int, bound: float) -> None:
+    for node in range(first, end):
         key = mix(mix(seed, ROWS), node)
         for c in range(columns):
             rows[node, U, c] = rows[node, V, c] = (2 * uniform(mix(key, first_column + c)) - 1) * bound
@@ -90,74 +100,107 @@ def _transpose(out: Any, out_row: int, a: Any, count: int, width: int) -> None:
 
 
 @inline
-def _prefetch(rows: Any, history: Any, nodes: Any, first: int, matrix: int) -> None:
-    """Start loading two nodes of the next walk, from `matrix` on. With more at a time, the processor stalls."""
-    for place in range(first, min(first + 2, len(nodes))):
+def _prefetch(rows: Any, history: Any, nodes: Any, first: int, count: int, matrix: int) -> None:
+    """Start loading one matrix's rows for a few nodes of the next walk. With many at a time, the processor stalls."""
+    width = rows.shape[2]
+    for place in range(first, min(first + count, len(nodes))):
         node = np.int64(nodes[at(place)])
-        width = rows.shape[2]
         prefetch(history, node * 2)
-        for c in range(matrix * width, 2 * width, LINE):
-            prefetch(rows, node * 2 * width + c)
+        for c in range(0, width, LINE):
+            prefetch(rows, (node * 2 + matrix) * width + c)
+
+
+def _room_for_copies(width: int, lengths: np.ndarray, window: int) -> tuple[np.ndarray, ...]:
+    """For a walk's U and V rows, which have `window` rows of zeros before them, and its negatives' V rows."""
+    padded = int(lengths.max()) + 2 * window + 2 * TILE
+    return tuple(scratch(padded * width, padded * width, NEGATIVES * width))
+
+
+@kernel
+def _copy_rows(rows: Any, batch: Any, walk: int, start: int, copies: Any) -> None:
+    tokens, lengths, negatives, window = batch
+    u, v, noise = copies
+    _gather(u, window, rows, tokens, start, wide(lengths[walk]), U, window + TILE)
+    _gather(v, window, rows, tokens, start, wide(lengths[walk]), V, window + TILE)
+    _gather(noise, 0, rows, negatives, walk * NEGATIVES, NEGATIVES, V, 0)
 
 
 def dots(
     rows: np.ndarray, history: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, negatives: np.ndarray, window: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """This slice's part of every slot's dot product, as int8 multiples of one scale a walk."""
-    work, out, scales = _room_for_dots(rows.shape[2], lengths, window)
-    _dots(rows, history, (tokens, lengths, negatives.ravel(), window), (0, len(lengths), 0), work, out, scales)
+    shape = rows.shape[2], lengths, window
+    out = np.empty(len(tokens) * (NEGATIVES + 2 * window), np.int8)
+    scales = np.empty(len(lengths), F)
+    batch = tokens, lengths, negatives.ravel(), window
+    _dots(rows, history, batch, _room_for_copies(*shape), _room_for_dots(*shape), out, scales)
     return out, scales
 
 
-def _room_for_dots(width: int, lengths: np.ndarray, window: int) -> tuple[Any, np.ndarray, np.ndarray]:
+def _room_for_dots(width: int, lengths: np.ndarray, window: int) -> tuple[Any, ...]:
     slots = NEGATIVES + 2 * window
     longest = int(lengths.max()) + TILE
     span = whole_lines(2 * window + TILE)  # room for the contexts that a tile's products cover
     padded = whole_lines(longest + span) | LINE  # an odd number of lines, so that a column's share no set of the cache
-    u, v, v_t = scratch(longest * width, padded * width, width * padded)
-    noise, noise_t, band, part = scratch(NEGATIVES * width, width * NEGATIVES, TILE * span, longest * slots)
-    work = span, padded, u, v, v_t, noise, noise_t, band, part, part.view(np.int32)
-    return work, np.empty(int(lengths.sum()) * slots, np.int8), np.empty(len(lengths), F)
+    v_t, noise_t, band, part = scratch(width * padded, width * NEGATIVES, TILE * span, longest * slots)
+    return span, padded, v_t, noise_t, band, part, part.view(np.int32)
 
 
 @kernel
-def _dots(rows: Any, history: Any, batch: Any, walks: Any, work: Any, out: Any, scales: Any) -> None:
-    tokens, lengths, negatives, window = batch
-    span, padded, u, v, v_t, noise, noise_t, band, part, bits = work
-    width = rows.shape[2]
+def _dots(rows: Any, history: Any, batch: Any, copies: Any, work: Any, out: Any, scales: Any) -> None:
+    _, lengths, _, window = batch
+    part, bits = work[-2:]
     slots = NEGATIVES + 2 * window
-    start = walks[2]
-    for walk in range(walks[0], walks[1]):
+    start = wide(0)
+    for walk in range(len(lengths)):
         n = wide(lengths[walk])
-        _gather(u, 0, rows, tokens, start, n, U, 0)
-        _gather(v, window, rows, tokens, start, n, V, window)
-        _gather(noise, 0, rows, negatives, walk * NEGATIVES, NEGATIVES, V, 0)
-        _transpose(v_t, padded, v, n + 2 * window, width)
-        _transpose(noise_t, NEGATIVES, noise, NEGATIVES, width)
-        ahead = start + n
-        noise_ahead = (walk + 1) * NEGATIVES
-        for i in range(0, n, TILE):
-            _prefetch(rows, history, tokens, ahead + i // 2, U)
-            if i < 2 * NEGATIVES:
-                _prefetch(rows, history, negatives, noise_ahead + i // 2, V)
-            product(part, i * NEGATIVES, NEGATIVES, u, i * width, width, 1, noise_t, 0, NEGATIVES, width, NEGATIVES)
-        for i in range(0, n, TILE):
-            _prefetch(rows, history, tokens, ahead + (n + i) // 2, U)
-            product(band, 0, span, u, i * width, width, 1, v_t, i, padded, width, 2 * window + TILE)
-            for r in range(TILE):
-                source = r * span + r
-                target = n * NEGATIVES + (i + r) * 2 * window
-                copy_lines(part, target, band, source, window)
-                copy_lines(part, target + window, band, source + window + 1, window)
-        top = np.int32(0)  # the largest magnitude, found on the bits: that vectorises, and a NaN wins
-        for t in range(n * slots):
-            top = np.int32(max(top, np.int32(bits[at(t)] & 0x7FFFFFFF)))
-        scales[walk] = (np.int32(top).view(F) + F(1e-20)) / F(127)
+        _copy_rows(rows, batch, walk, start, copies)
+        _multiply(rows, history, batch, walk, start, copies, work, wide(2))
+        scales[walk] = (_largest(bits, n * slots) + F(1e-20)) / F(127)
         inverse = F(1) / scales[walk]
-        first = start * slots
         for t in range(n * slots):
-            out[at(first + t)] = np.int8(np.int32(np.rint(part[at(t)] * inverse)))
+            out[at(start * slots + t)] = np.int8(np.int32(np.rint(part[at(t)] * inverse)))
         start += n
+
+
+@inline
+def _largest(bits: Any, count: int) -> Any:
+    """The largest magnitude, found on the floats' bits: that vectorises, and a NaN wins."""
+    top = np.int32(0)
+    for t in range(count):
+        top = np.int32(max(top, np.int32(bits[at(t)] & 0x7FFFFFFF)))
+    return np.int32(top).view(F)
+
+
+@kernel
+def _multiply(
+    rows: Any, history: Any, batch: Any, walk: int, start: int, copies: Any, work: Any, matrices: int
+) -> None:
+    """Fill `part` with one walk's products, and prefetch the next walk's rows of the first `matrices`."""
+    tokens, lengths, negatives, window = batch
+    u, v, noise = copies
+    span, padded, v_t, noise_t, band, part, _ = work
+    width = rows.shape[2]
+    n = wide(lengths[walk])
+    _transpose(v_t, padded, v, n + 2 * window, width)
+    _transpose(noise_t, NEGATIVES, noise, NEGATIVES, width)
+    for i in range(0, n, TILE):
+        own = (i + window) * width
+        for matrix in range(matrices):
+            _prefetch(rows, history, tokens, start + n + i, 2, matrix)
+        if i < 2 * NEGATIVES and matrices > 1:
+            _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + i // 2, 2, V)
+        product(part, i * NEGATIVES, NEGATIVES, u, own, width, 1, noise_t, 0, NEGATIVES, width, NEGATIVES)
+    for i in range(0, n, TILE):
+        own = (i + window) * width
+        for matrix in range(matrices):
+            _prefetch(rows, history, tokens, start + n + i + 2, 2, matrix)
+        product(band, 0, span, u, own, width, 1, v_t, i, padded, width, 2 * window + TILE)
+        for r in range(TILE):
+            source = r * span + r
+            target = n * NEGATIVES + (i + r) * 2 * window
+            copy_lines(part, target, band, source, window)
+            copy_lines(part, target + window, band, source + window + 1, window)
 
 
 @inline
@@ -190,19 +233,18 @@ def adjust(
     `logits` holds the summed dot products as int8, viewed as uint8.
     """
     batch = tokens, lengths, negatives.ravel(), window
-    work = _room_for_steps(rows.shape[2], tokens, lengths, window)
-    _adjust(rows, history, batch, (0, len(lengths), 0), logits, gain, rate, decay, *work)
+    copies = _room_for_copies(rows.shape[2], lengths, window)
+    work, repeats = _room_for_steps(rows.shape[2], tokens, lengths, window)
+    _adjust(rows, history, batch, copies, work, repeats, logits.view(np.int8), (gain, rate, decay))
 
 
 def _room_for_steps(width: int, tokens: np.ndarray, lengths: np.ndarray, window: int) -> tuple[Any, Any]:
     longest = int(lengths.max()) + TILE
-    span = 2 * window + TILE
-    # u, v and the errors g have `window` rows of zeros before the walk. A row of g: negatives, guard, band, guard.
+    # The errors g have `window` rows of zeros before the walk. A row of g: negatives, guard, band, guard.
     stride = NEGATIVES + 2 * window + 1 + 2 * GUARD
-    u, v, g = scratch((longest + span) * width, (longest + span) * width, (longest + span) * stride)
-    noise, step_u, step_v = scratch(NEGATIVES * width, TILE * width, TILE * width)
-    own = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.uint8)
-    work = u, v, g, noise, step_u, step_v, own, np.ones(NEGATIVES, F), *_context_weights(window)
+    g, step_u, step_v = scratch((longest + 2 * window + TILE) * stride, TILE * width, TILE * width)
+    logits = np.empty(longest * (NEGATIVES + 2 * window) + LINE, np.int8)  # one walk's, and room to read past them
+    work = logits, g, step_u, step_v, np.ones(NEGATIVES, F), *_context_weights(window)
     return work, (*_find_repeats(tokens, lengths), aligned_zeros(longest * 2 * width))
 
 
@@ -242,65 +284,75 @@ def _context_weights(window: int) -> list[np.ndarray]:
 
 
 @kernel
-def _adjust(
-    rows: Any, history: Any, batch: Any, walks: Any,
-    logits: Any, gain: Any, rate: Any, decay: Any, work: Any, repeats: Any,
-) -> None:  # fmt: skip
-    tokens, lengths, negatives, window = batch
-    u, v, g, noise, step_u, step_v, steps, even, left, right, reach = work
-    previous, last, sums = repeats  # `sums` has the U and V gradients so far, at each place that is not the last
-    width = rows.shape[2]
+def _adjust(rows: Any, history: Any, batch: Any, copies: Any, work: Any, repeats: Any, logits: Any, pace: Any) -> None:
+    _, lengths, _, window = batch
+    own = work[0]
     slots = NEGATIVES + 2 * window
+    start = wide(0)
+    for walk in range(len(lengths)):
+        _copy_rows(rows, batch, walk, start, copies)
+        for t in range(wide(lengths[walk]) * slots):
+            own[at(t)] = logits[at(start * slots + t)]
+        _step(rows, history, batch, walk, start, copies, work, repeats, pace, wide(2))
+        start += wide(lengths[walk])
+
+
+@kernel
+def _step(
+    rows: Any, history: Any, batch: Any, walk: int, start: int,
+    copies: Any, work: Any, repeats: Any, pace: Any, matrices: int,
+) -> None:  # fmt: skip
+    """Move one walk's rows by its logits, and prefetch the next walk's rows of the last `matrices`."""
+    tokens, lengths, negatives, window = batch
+    u, v, noise = copies
+    logits, g, step_u, step_v, even, left, right, reach = work
+    previous, last, sums = repeats  # `sums` has the U and V gradients so far, at each place that is not the last
+    gain, rate, decay = pace
+    width = rows.shape[2]
     span = 2 * window + TILE
     band = NEGATIVES + GUARD
     stride = NEGATIVES + 2 * window + 1 + 2 * GUARD
-    start = walks[2]
-    for walk in range(walks[0], walks[1]):
-        n = wide(lengths[walk])
-        _gather(u, window, rows, tokens, start, n, U, window + TILE)
-        _gather(v, window, rows, tokens, start, n, V, window + TILE)
-        _gather(noise, 0, rows, negatives, walk * NEGATIVES, NEGATIVES, V, 0)
-        for t in range(n * slots):  # a copy, which may be read past its end
-            steps[at(t)] = logits[at(start * slots + t)]
-        for i in range(n):
-            share = -(reach[at(min(i, window))] + reach[at(min(n - 1 - i, window))]) / F(NEGATIVES)
-            source = n * NEGATIVES + 2 * i * window
-            target = (i + window) * stride
-            weighed_sigmoids(g, target, share, even, steps, i * NEGATIVES, UNIT, NEGATIVES)
-            weighed_sigmoids(g, target + band, F(1), left, steps, source, -UNIT, window)
-            weighed_sigmoids(g, target + band + window + 1, F(1), right, steps, source + window, -UNIT, window)
-        ahead = start + n
-        for i in range(0, n, TILE):
-            own = (i + window) * stride
-            seen = i * stride + band + 2 * window
-            _prefetch(rows, history, tokens, ahead + i, U)
-            product(step_u, 0, width, g, own, stride, 1, noise, 0, width, NEGATIVES, width)
-            add_product(step_u, 0, width, g, own + band, stride - 1, 1, v, i * width, width, span, width)
-            _prefetch(rows, history, tokens, ahead + i + 2, U)
-            product(step_v, 0, width, g, seen, 1, stride - 1, u, i * width, width, span, width)
-            for r in range(min(TILE, n - i)):
-                shrink = -decay * (reach[at(min(i + r, window))] + reach[at(min(n - 1 - i - r, window))])
-                add_row(step_u, r * width, shrink, u, (i + r + window) * width, width)
-                add_row(step_v, r * width, shrink, v, (i + r + window) * width, width)
-            for r in range(min(TILE, n - i)):
-                place = at(start + i + r)
-                earlier = wide(previous[place])
-                if earlier >= 0:
-                    add_row(step_u, r * width, F(1), sums, (earlier * 2 + U) * width, width)
-                    add_row(step_v, r * width, F(1), sums, (earlier * 2 + V) * width, width)
-                if last[place]:
-                    _adagrad(rows, history, tokens[place], U, step_u, r, rate, gain)
-                    _adagrad(rows, history, tokens[place], V, step_v, r, rate, gain)
-                else:
-                    copy_lines(sums, ((i + r) * 2 + U) * width, step_u, r * width, width)
-                    copy_lines(sums, ((i + r) * 2 + V) * width, step_v, r * width, width)
-        for k in range(0, NEGATIVES, TILE):
-            product(step_v, 0, width, g, window * stride + k, 1, stride, u, window * width, width, n, width)
-            for r in range(TILE):
-                if r % 2 == 0:
-                    _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + k + r, V)
-                _adagrad(rows, history, negatives[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
-        start += n
+    n = wide(lengths[walk])
+    for i in range(n):
+        share = -(reach[at(min(i, window))] + reach[at(min(n - 1 - i, window))]) / F(NEGATIVES)
+        source = n * NEGATIVES + 2 * i * window
+        target = (i + window) * stride
+        weighed_sigmoids(g, target, share, even, logits, i * NEGATIVES, UNIT, NEGATIVES)
+        weighed_sigmoids(g, target + band, F(1), left, logits, source, -UNIT, window)
+        weighed_sigmoids(g, target + band + window + 1, F(1), right, logits, source + window, -UNIT, window)
+    ahead = start + n
+    for i in range(0, n, TILE):
+        own = (i + window) * stride
+        seen = i * stride + band + 2 * window
+        for matrix in range(2 - matrices, 2):
+            _prefetch(rows, history, tokens, ahead + i, 2, matrix)
+        product(step_u, 0, width, g, own, stride, 1, noise, 0, width, NEGATIVES, width)
+        add_product(step_u, 0, width, g, own + band, stride - 1, 1, v, i * width, width, span, width)
+        for matrix in range(2 - matrices, 2):
+            _prefetch(rows, history, tokens, ahead + i + 2, 2, matrix)
+        product(step_v, 0, width, g, seen, 1, stride - 1, u, i * width, width, span, width)
+        for r in range(min(TILE, n - i)):
+            shrink = -decay * (reach[at(min(i + r, window))] + reach[at(min(n - 1 - i - r, window))])
+            add_row(step_u, r * width, shrink, u, (i + r + window) * width, width)
+            add_row(step_v, r * width, shrink, v, (i + r + window) * width, width)
+        for r in range(min(TILE, n - i)):
+            place = at(start + i + r)
+            earlier = wide(previous[place])
+            if earlier >= 0:
+                add_row(step_u, r * width, F(1), sums, (earlier * 2 + U) * width, width)
+                add_row(step_v, r * width, F(1), sums, (earlier * 2 + V) * width, width)
+            if last[place]:
+                _adagrad(rows, history, tokens[place], U, step_u, r, rate, gain)
+                _adagrad(rows, history, tokens[place], V, step_v, r, rate, gain)
+            else:
+                copy_lines(sums, ((i + r) * 2 + U) * width, step_u, r * width, width)
+                copy_lines(sums, ((i + r) * 2 + V) * width, step_v, r * width, width)
+    for k in range(0, NEGATIVES, TILE):
+        product(step_v, 0, width, g, window * stride + k, 1, stride, u, window * width, width, n, width)
+        for r in range(TILE):
+            if r % 2 == 0:
+                _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + k + r, 2, V)
+            _adagrad(rows, history, negatives[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
 
 
 @kernel
@@ -324,15 +376,15 @@ def sum_parts(parts: Sequence[tuple[np.ndarray, np.ndarray]], lengths: np.ndarra
     """Each slice's int8 products and their scales, added up to one-byte logits: int8, viewed as uint8."""
     dots, scales = map(np.stack, zip(*parts, strict=True))
     logits = np.empty(dots.shape[1], np.int8)
-    _sum_parts(dots, scales, lengths, (0, len(lengths), 0), slots, np.empty(int(lengths.max()) * slots, F), logits)
+    _sum_parts(dots, scales, lengths, slots, np.empty(int(lengths.max()) * slots, F), logits)
     return logits.view(np.uint8)
 
 
 @kernel
-def _sum_parts(dots: Any, scales: Any, lengths: Any, walks: Any, slots: int, total: Any, logits: Any) -> None:
+def _sum_parts(dots: Any, scales: Any, lengths: Any, slots: int, total: Any, logits: Any) -> None:
     """A walk at a time, so that the float sums stay in the cache."""
-    start = walks[2] * slots
-    for walk in range(walks[0], walks[1]):
+    start = wide(0)
+    for walk in range(len(lengths)):
         size = wide(lengths[walk]) * slots
         for t in range(size):
             total[at(t)] = 0
@@ -342,8 +394,13 @@ def _sum_parts(dots: Any, scales: Any, lengths: Any, walks: Any, slots: int, tot
             for t in range(size):
                 total[at(t)] += factor * F(part[at(start + t)])
         for t in range(size):
-            logits[at(start + t)] = np.int8(np.int32(np.rint(min(F(127), max(F(-127), total[at(t)])))))
+            logits[at(start + t)] = _one_byte(total[at(t)])
         start += size
+
+
+@inline
+def _one_byte(steps: Any) -> Any:
+    return np.int8(np.int32(np.rint(min(F(127), max(F(-127), steps)))))
 
 
 def train(
@@ -357,32 +414,41 @@ def train(
     rate: np.float32,
     decay: np.float32,
 ) -> tuple[float, float]:
-    """`dots`, `sum_parts` and `adjust` for each walk in turn, on a slice that has every column.
+    """The products and `adjust` for each walk in turn, on a slice that has every column.
 
-    So a walk's rows come from memory once. Gives the `loss`, which is NaN if a product is not finite.
+    So a walk's rows are copied once, and its products rounded once. The `loss` is NaN if a product is not finite.
     """
     batch = tokens, lengths, negatives.ravel(), window
-    measuring, parts, scales = _room_for_dots(rows.shape[2], lengths, window)
-    moving = _room_for_steps(rows.shape[2], tokens, lengths, window)
-    total = np.empty(int(lengths.max()) * (NEGATIVES + 2 * window), F)
-    logits = np.empty(len(parts), np.uint8)
-    _train(rows, history, batch, measuring, parts[None], scales[None], total, logits, gain, rate, decay, *moving)
-    return loss(logits, lengths, window, LOSS_SAMPLE) if np.isfinite(scales).all() else (np.nan, 1)
+    shape = rows.shape[2], lengths, window
+    room = _room_for_copies(*shape), _room_for_dots(*shape), *_room_for_steps(rows.shape[2], tokens, lengths, window)
+    logits = np.empty(len(tokens) * (NEGATIVES + 2 * window), np.int8)
+    finite = _train(rows, history, batch, *room, logits, (gain, rate, decay))
+    return loss(logits.view(np.uint8), lengths, window, LOSS_SAMPLE) if finite else (np.nan, 1)
 
 
 @kernel
 def _train(
-    rows: Any, history: Any, batch: Any, measuring: Any, parts: Any, scales: Any, total: Any,
-    logits: Any, gain: Any, rate: Any, decay: Any, moving: Any, repeats: Any,
-) -> None:  # fmt: skip
+    rows: Any, history: Any, batch: Any, copies: Any, measuring: Any, moving: Any, repeats: Any, logits: Any, pace: Any
+) -> bool:
+    """Keeps in `logits` only those of the walks that the loss samples."""
     _, lengths, _, window = batch
+    part, bits = measuring[-2:]
+    own = moving[0]
+    slots = NEGATIVES + 2 * window
     start = wide(0)
     for walk in range(len(lengths)):
-        one = walk, walk + 1, start
-        _dots(rows, history, batch, one, measuring, parts[0], scales[0])
-        _sum_parts(parts, scales, lengths, one, NEGATIVES + 2 * window, total, logits.view(np.int8))
-        _adjust(rows, history, batch, one, logits, gain, rate, decay, moving, repeats)
+        size = wide(lengths[walk]) * slots
+        _copy_rows(rows, batch, walk, start, copies)
+        _multiply(rows, history, batch, walk, start, copies, measuring, wide(1))
+        if not np.isfinite(_largest(bits, size)):
+            return False
+        for t in range(size):
+            own[at(t)] = _one_byte(part[at(t)] * F(STEPS_PER_LOGIT))
+        for t in range(size if walk % LOSS_SAMPLE == 0 else 0):
+            logits[at(start * slots + t)] = own[at(t)]
+        _step(rows, history, batch, walk, start, copies, moving, repeats, pace, wide(1))
         start += wide(lengths[walk])
+    return True
 
 
 @kernel

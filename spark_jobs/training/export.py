@@ -5,15 +5,25 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, BinaryType, DataType, FloatType, StructField, StructType
+from pyspark.sql.types import ArrayType, BinaryType, DataType, FloatType, IntegerType, StructField, StructType
 
-from psembed.psserver.arrays import blocks
 from psembed.psserver.client import Tier
 from psembed.psserver.client.graph import GraphClient, neighbour_means_of_each
 from psembed.psserver.client.slices import SlicesClient, U, V
-from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, TaskTable, TierLink, partitions_for, sum_on_tier
+from psembed.psserver.specs import BLOCK_BYTES
+from psembed.spark_jobs.engine.bundles import in_groups
+from psembed.spark_jobs.engine.tasks import (
+    AnyTable,
+    Batches,
+    Columns,
+    TaskTable,
+    TierLink,
+    as_task_table,
+    partitions_for,
+    sum_on_tier,
+)
 from psembed.spark_jobs.graph.blocks import Nodes
 from psembed.spark_jobs.training.lanes import SkipGramRecipe, diverged
 from psembed.spark_jobs.vectors import binary_column, binary_matrix, vector_column
@@ -92,8 +102,9 @@ def model_tables(
     nodes: Nodes, link: TierLink, store: str, vectors: Fields, state: Fields, graph: str | None = None
 ) -> tuple[TaskTable, TaskTable]:
     """By the user's ids: the `vectors` with their `index`, and the `state`. Writing both takes one pass."""
-    keys = nodes.table.select(*nodes.names, "key", "fingerprint", "index", F.lit(0).alias("absent"))
-    both = _with_rows(keys, link, store, {**vectors, **state}, graph)
+    keys = nodes.rows.select(*nodes.names, "fingerprint", "index")
+    present: Fields = {"absent": (IntegerType(), lambda rows: np.zeros(len(rows.nodes), np.int32))}
+    both = _with_rows(keys, link, store, {**vectors, **state, **present}, graph)
     return both.select(*nodes.names, "index", *vectors), both.select(*nodes.names, "fingerprint", *state, "absent")
 
 
@@ -101,7 +112,7 @@ def pull_rows(link: TierLink, store: str, nodes: int) -> TaskTable:
     """The state by `index`."""
     spark = SparkSession.active()
     indexes = spark.range(0, nodes, 1, partitions_for(spark, nodes)).select(F.col("id").cast("int").alias("index"))
-    return _with_rows(indexes, link, store, _STATE, None)
+    return _with_rows(as_task_table(indexes), link, store, _STATE, None)
 
 
 def push_rows(
@@ -141,22 +152,24 @@ def state_columns(values: np.ndarray, history: np.ndarray) -> list[pa.Array]:
     return [binary_column(values[:, U]), binary_column(values[:, V]), pa.array(history[:, U]), pa.array(history[:, V])]
 
 
-def _with_rows(keys: DataFrame, link: TierLink, store: str, fields: Fields, graph: str | None) -> TaskTable:
+def _with_rows(keys: TaskTable, link: TierLink, store: str, fields: Fields, graph: str | None) -> TaskTable:
     """`keys`, with the `fields` of the rows at `index`."""
-    forms = {VECTOR: vector_column, BYTES: binary_column, FloatType(): pa.array}
+    forms = {VECTOR: vector_column, BYTES: binary_column, FloatType(): pa.array, IntegerType(): pa.array}
     makers = {name: (forms[kind], make) for name, (kind, make) in fields.items()}
+    read = keys.reader
 
     def pull(batches: Batches, wanted: Sequence[str]) -> Iterator[Columns]:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             lists = GraphClient(tier, graph) if graph else None
-            for batch in (whole[block] for whole in batches for block in blocks(len(whole), slices.dim)):
+            groups = (group.combine_chunks() for group in in_groups(read(batches)))
+            for batch in (one for group in groups for one in group.to_batches(max(1, BLOCK_BYTES // slices.dim))):
                 rows = Rows(slices, lists, batch["index"].to_numpy())
                 made = {name: form(make(rows)) for name, (form, make) in makers.items() if name in wanted}
                 yield dict(zip(batch.schema.names, batch.columns, strict=True)) | made
 
     added = (StructField(name, kind) for name, (kind, _) in fields.items())
-    return TaskTable(keys, pull, StructType([*keys.schema, *added]))
+    return TaskTable(keys.source, pull, StructType([*keys.schema, *added]))
 
 
 def _require_finite(values: np.ndarray) -> np.ndarray:

@@ -49,6 +49,14 @@ class Case:
         slots = [(i, i + d) for i in range(n) for d in offsets]
         return [(n * NEGATIVES + slot, i, j) for slot, (i, j) in enumerate(slots) if 0 <= j < n]
 
+    def products(self, walk, negatives):
+        u, v = self.rows.astype(float).transpose(1, 0, 2)
+        exact = np.zeros(len(walk) * self.slots)
+        exact[: len(walk) * NEGATIVES] = (u[walk] @ v[negatives].T).ravel()
+        for slot, i, j in self.pairs(len(walk)):
+            exact[slot] = u[walk[i]] @ v[walk[j]]
+        return exact
+
     def weighed(self, n, block):
         """The logits and weights of (token, context), then those of (token, negative)."""
         logits, weights = np.zeros((n, n)), np.zeros((n, n))
@@ -66,12 +74,8 @@ def sigmoid(x):
 def test_dots_are_the_exact_products_to_within_half_a_step(seed):
     case = Case(seed)
     dots, scales = skipgram.dots(*case.batch)
-    u, v = case.rows.astype(float).transpose(1, 0, 2)
     for (walk, negatives), block, scale in zip(case.walks(), case.split(dots), scales, strict=True):
-        exact = np.zeros(len(block))
-        exact[: len(walk) * NEGATIVES] = (u[walk] @ v[negatives].T).ravel()
-        for slot, i, j in case.pairs(len(walk)):
-            exact[slot] = u[walk[i]] @ v[walk[j]]
+        exact = case.products(walk, negatives)
         assert scale == pytest.approx(np.abs(exact).max() / 127, rel=1e-4)
         assert np.abs(block * scale - exact).max() <= 0.501 * scale
 
@@ -102,18 +106,25 @@ def test_adjust_is_row_wise_adagrad_on_the_weighted_loss(seed):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_training_on_whole_rows_is_the_three_steps_for_one_walk_at_a_time(seed):
+def test_training_on_whole_rows_adjusts_each_walk_by_its_exact_products(seed):
     case, apart, steps = Case(seed), Case(seed), np.float32([0.03, 0.2, 0.017])
     for number, (walk, negatives) in enumerate(apart.walks()):
         lengths = apart.lengths[number : number + 1]
-        batch = apart.rows, apart.history, walk, lengths, negatives, apart.window
-        logits = frozen(skipgram.sum_parts([skipgram.dots(*batch)], lengths, apart.slots))
-        skipgram.adjust(*batch, logits, *steps)
+        exact = np.rint(apart.products(walk, negatives) * STEPS_PER_LOGIT).clip(-127, 127)
+        logits = frozen(exact.astype(np.int8).view(np.uint8))
+        skipgram.adjust(apart.rows, apart.history, walk, lengths, negatives, apart.window, logits, *steps)
         if number == 0:
             loss = skipgram.loss(logits, lengths, apart.window, 1)
     assert skipgram.train(*case.batch, *steps) == loss
     np.testing.assert_array_equal(case.rows, apart.rows)
     np.testing.assert_array_equal(case.history, apart.history)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_training_on_whole_rows_tells_of_a_product_that_is_not_finite(value):
+    case = Case(0)
+    case.rows[case.tokens[-1], 0, 0] = value
+    assert np.isnan(skipgram.train(*case.batch, *np.float32([0.03, 0.2, 0.017]))[0])
 
 
 @pytest.mark.parametrize("nodes", [2, 300, 2**31 - 1])
