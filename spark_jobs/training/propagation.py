@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from psembed.psserver.arrays import unit_rows
 from psembed.psserver.client import Tier
@@ -66,6 +67,7 @@ def _rounded(gram: np.ndarray) -> np.ndarray:
     return np.rint(gram.astype(np.float64) / GRAM_UNIT) * GRAM_UNIT
 
 
+@threadpool_limits.wrap(limits=1)  # further threads would spin through the next step
 def whitening(gram: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
     """The symmetric matrix that evens the spread of rows with this Gram matrix: wholly, if `ridge` is small."""
     values, vectors = np.linalg.eigh(gram / max(np.trace(gram), 1e-30) * len(gram))
