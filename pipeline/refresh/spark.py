@@ -25,7 +25,7 @@ from psembed.runs.storage import Location
 from psembed.spark_jobs.engine import bundles
 from psembed.spark_jobs.engine.internals import cache_frame, collected, distributed, nullable
 from psembed.spark_jobs.engine.parquet import read_parquet, read_rows, write_tables
-from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, TaskTable, as_task_table, run_on
+from psembed.spark_jobs.engine.tasks import AnyTable, Batches, Columns, as_task_table, run_on
 from psembed.spark_jobs.graph.blocks import Graph
 from psembed.spark_jobs.graph.holdout import (
     Ends,
@@ -88,18 +88,6 @@ class Inspection:
 def sample_share(nodes: int, dim: int) -> float:
     """At least a few nodes for each dimension, which a rotation needs."""
     return min(1.0, max(4 * dim, min(SAMPLE_NODES, SAMPLE_FLOATS // dim)) / nodes)
-
-
-def among(table: AnyTable, keys: np.ndarray) -> AnyTable:
-    """Where a table is made from rows that have `key`, spare it the work for all other nodes."""
-    if not (isinstance(table, TaskTable) and "key" in table.source.columns):
-        return table
-    make = table.make
-
-    def chosen(batches: Batches) -> Batches:
-        return (batch.filter(np.isin(batch["key"].to_numpy(), keys)) for batch in batches)
-
-    return replace(table, make=lambda batches, names: make(chosen(batches), names))
 
 
 def inspect(table: AnyTable, columns: Sequence[str], share: float, wanted: np.ndarray = NO_NODES) -> Inspection:

@@ -13,13 +13,14 @@ from psembed.pipeline.job import Context, check_fit, laid_out
 from psembed.pipeline.recommend.spark import RankerPlan
 from psembed.pipeline.refresh.gates import score_edges
 from psembed.pipeline.refresh.previous_run import PreviousRun
-from psembed.pipeline.refresh.spark import GateEdges, Inspection, among, choose_edges, inspect
+from psembed.pipeline.refresh.spark import GateEdges, Inspection, choose_edges, inspect
 from psembed.pipeline.settings import Settings
 from psembed.psserver.client import Job
 from psembed.runs.layout import Run
 from psembed.runs.report import TrainingFigures
 from psembed.spark_jobs.graph import HoldOutRule
 from psembed.spark_jobs.graph.holdout import HoldOut, hold_out
+from psembed.spark_jobs.training.export import among
 from psembed.spark_jobs.training.rounds import Checkpoints
 from psembed.spark_jobs.training.warm import WarmStart
 

@@ -1,6 +1,7 @@
 """Rows of U and V between the tier and Spark: the vectors, the stored state, and checkpoints."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -61,6 +62,28 @@ class Rows:
         return neighbour_means_of_each(self.graph, self.slices, self.nodes, [(1, 0), (0, 1)])
 
 
+@dataclass(frozen=True, eq=False)
+class ByNode:
+    """The `make` of a table that has a row from the tier for each of the nodes that it reads."""
+
+    pull: Callable[[Batches, Sequence[str]], Iterator[Columns]]
+    read: Callable[[Batches], Batches] = iter
+    keys: np.ndarray | None = None  # of the only nodes that are wanted
+
+    def __call__(self, batches: Batches, names: Sequence[str]) -> Iterator[Columns]:
+        nodes = self.read(batches)
+        if (keys := self.keys) is not None:
+            nodes = (batch.filter(np.isin(batch["key"].to_numpy(), keys)) for batch in nodes)
+        return self.pull(nodes, names)
+
+
+def among(table: AnyTable, keys: np.ndarray) -> AnyTable:
+    """Where a table is made `ByNode`, spare it the work for all other nodes."""
+    if isinstance(table, TaskTable) and isinstance(table.make, ByNode):
+        return replace(table, make=replace(table.make, keys=keys))
+    return table
+
+
 # Each column's type, and how its values are made. A matrix becomes a vector or bytes for each row.
 Fields = Mapping[str, tuple[DataType, Callable[[Rows], np.ndarray]]]
 _STATE: Fields = {
@@ -102,7 +125,7 @@ def model_tables(
     nodes: Nodes, link: TierLink, store: str, vectors: Fields, state: Fields, graph: str | None = None
 ) -> tuple[TaskTable, TaskTable]:
     """By the user's ids: the `vectors` with their `index`, and the `state`. Writing both takes one pass."""
-    keys = nodes.rows.select(*nodes.names, "fingerprint", "index")
+    keys = nodes.rows.select(*nodes.names, "key", "fingerprint", "index")
     present: Fields = {"absent": (IntegerType(), lambda rows: np.zeros(len(rows.nodes), np.int32))}
     both = _with_rows(keys, link, store, {**vectors, **state, **present}, graph)
     return both.select(*nodes.names, "index", *vectors), both.select(*nodes.names, "fingerprint", *state, "absent")
@@ -156,20 +179,19 @@ def _with_rows(keys: TaskTable, link: TierLink, store: str, fields: Fields, grap
     """`keys`, with the `fields` of the rows at `index`."""
     forms = {VECTOR: vector_column, BYTES: binary_column, FloatType(): pa.array, IntegerType(): pa.array}
     makers = {name: (forms[kind], make) for name, (kind, make) in fields.items()}
-    read = keys.reader
 
     def pull(batches: Batches, wanted: Sequence[str]) -> Iterator[Columns]:
         with link.connect() as tier:
             slices = SlicesClient(tier, store)
             lists = GraphClient(tier, graph) if graph else None
-            groups = (group.combine_chunks() for group in in_groups(read(batches)))
+            groups = (group.combine_chunks() for group in in_groups(batches))
             for batch in (one for group in groups for one in group.to_batches(max(1, BLOCK_BYTES // slices.dim))):
                 rows = Rows(slices, lists, batch["index"].to_numpy())
                 made = {name: form(make(rows)) for name, (form, make) in makers.items() if name in wanted}
                 yield dict(zip(batch.schema.names, batch.columns, strict=True)) | made
 
     added = (StructField(name, kind) for name, (kind, _) in fields.items())
-    return TaskTable(keys.source, pull, StructType([*keys.schema, *added]))
+    return TaskTable(keys.source, ByNode(pull, keys.reader), StructType([*keys.schema, *added]))
 
 
 def _require_finite(values: np.ndarray) -> np.ndarray:

@@ -62,6 +62,7 @@ SLOW_TOKENS_PER_SECOND = 250_000  # of one lane; shortens rounds where checkpoin
 
 BLOCK_VALUES = 1 << 20  # of the rows that a sweep works on at once
 LARGER_BLOCKS = 4  # times that, where there are plenty: a square matrix goes each way with every block
+BLOCK_NODES = 1 << 19  # at most, since one message names them all
 # A graph's partitions take nodes in turn too, so a stride that shares a factor with their number asks fewer of them.
 STRIDE_FACTOR = 8
 
@@ -346,7 +347,7 @@ def _raise_histories(slices: SlicesClient, nodes: np.ndarray, least: np.ndarray)
 def stride_for(nodes: int, dim: int) -> int:
     """The number of blocks. It does not follow the workers, since the result must not."""
     smallest = math.ceil(nodes * dim / BLOCK_VALUES)
-    count = max(min(smallest, STRIDE_FACTOR), smallest // LARGER_BLOCKS)
+    count = max(min(smallest, STRIDE_FACTOR), smallest // LARGER_BLOCKS, math.ceil(nodes / BLOCK_NODES))
     factor = STRIDE_FACTOR if count > STRIDE_FACTOR // 2 else 1
     return math.ceil(count / factor) * factor
 

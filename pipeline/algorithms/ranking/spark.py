@@ -47,7 +47,7 @@ from psembed.spark_jobs.engine.tasks import Batches, Columns, TaskTable, TierLin
 from psembed.spark_jobs.graph.blocks import Graph, Nodes
 from psembed.spark_jobs.graph.build import BuiltGraph, build_graph, weighting_for
 from psembed.spark_jobs.sources.edges import Edges, EdgeTable
-from psembed.spark_jobs.training.export import BYTES, load_rows, model_tables
+from psembed.spark_jobs.training.export import BYTES, ByNode, load_rows, model_tables
 from psembed.spark_jobs.training.lanes import LossCurve
 from psembed.spark_jobs.training.propagation import PropagatedStart, Propagation, step_bytes
 from psembed.spark_jobs.training.rounds import Rounds, TaskSweep
@@ -305,7 +305,7 @@ def embeddings(
                 yield pa.RecordBatch.from_arrays(columns, schema.names)
 
     bias = popularity * F.log1p(F.col("visits") / graph.sizes.mean_weight)
-    return TaskTable(rows.withColumn("bias", bias), pull, schema)
+    return TaskTable(rows.withColumn("bias", bias), ByNode(pull), schema)
 
 
 def state(nodes: Nodes, link: TierLink, store: str) -> TaskTable:
