@@ -37,7 +37,7 @@ def python_of(checkout: Path | None) -> str:
 
 def costs_of(folder: Path, *arguments: object, checkout: Path | None = None) -> dict[str, float]:
     """A command's wall seconds, the CPU seconds of all its processes, and the highest peak memory in each role."""
-    command = [python_of(checkout), "-m", "psembed", *map(str, arguments)]
+    command = [python_of(checkout), "-P", "-m", "psembed", *map(str, arguments)]
     log = folder / "last.log"
     peaks = dict.fromkeys(["driver_mib", "jvm_mib", "task_mib", "server_mib"], 0)
     used = {}

@@ -14,31 +14,28 @@ HOUR, GB, TB = 3600, 1e9, 1e12
 
 
 def tables(scale: Results, slices: Results, process: Results) -> Tables:
-    large, two, eight = scale.get("large"), slices.get("generated/2"), slices.get(f"generated/{SLICES}")
-    if not (large and two and eight and (narrow := process.get(f"one/{Task().dim // SLICES}"))):
+    large, eight = scale.get("largest"), slices.get(f"generated/{SLICES}")
+    if not (large and eight and (narrow := process.get(f"one/{Task().dim // SLICES}"))):
         return {}
-    two, eight, stages = two["slices"], eight["slices"], large["stages"]
-    overhead = (large["server_bytes"] - large["idle_server_bytes"]) / large["array_bytes"]
+    eight, stages = eight["slices"], large["stages"]
     shape = SlicesSpec(nodes=NODES, dim=Task().dim, ship_seconds=5)
     vectors = partition_bytes(StoreSpec(partitions=SLICES, replicas=1, slices=shape))
     graph = 9 * NODES + 2 * 4 * EDGES
-    narrowing = eight["loopback_seconds"] / two["loopback_seconds"]
-    training = MEASURED_CORES * stages["train"] / large["tokens"] * TOKENS * narrowing / HOUR
-    in_spark = MEASURED_CORES * (large["command_seconds"] - stages["train"]) / large["edges"] * EDGES / HOUR
+    training = MEASURED_CORES * eight["loopback_seconds"] / eight["tokens"] * TOKENS / HOUR
+    outside = large["seconds"] - stages["train"] - stages["export"]
+    in_spark = MEASURED_CORES * outside / large["edges"] * EDGES / HOUR
+    export = MEASURED_CORES * stages["export"] / large["edges"] * EDGES / HOUR
     traffic = eight["bytes"] / eight["tokens"] * TOKENS
     on_link = traffic / SLICES / 2 * 8 / (LINK_GBITS * GB) / HOUR
     cores, processes = SLICES * CORES_EACH, CORES_EACH // CORES_PER_PROCESS
     in_slices = traffic / narrow["bytes"] * narrow["cpu_seconds"] / HOUR
     under_lock = traffic / SLICES / narrow["bytes"] * narrow["locked_seconds"] / HOUR
     rows = [
-        ["Memory of each slice", cell(max(vectors) * overhead / GB, ",.0f", "GB"), "Its arrays, plus overhead"],
-        ["Memory of the graph", cell(graph * overhead / GB, ",.0f", "GB"), "Likewise, over any number of servers"],
-        ["All stages but training", cell(round(in_spark, -1), ",.0f", "core-hours"), "Measured time per edge"],
-        [
-            "Walks and training",
-            cell(round(training, -1), ",.0f", "core-hours"),
-            f"Measured time per token, times {narrowing:.1f} for {SLICES} slices instead of 2",
-        ],
+        ["Memory of each slice", cell(max(vectors) / GB, ",.0f", "GB"), "Its arrays"],
+        ["Memory of the graph", cell(graph / GB, ",.0f", "GB"), "Likewise, over any number of servers"],
+        ["Building and storing the graph", cell(round(in_spark, -1), ",.0f", "core-hours"), "Measured time per edge"],
+        ["Export", cell(round(export, -1), ",.0f", "core-hours"), "Measured time per edge, on one slice"],
+        ["Training, without its walks", cell(round(training, -1), ",.0f", "core-hours"), "Measured time per token"],
         [f"The same on {cores} cores", cell(training / cores, ".1f", "hours"), "If all cores stay busy"],
         ["Training's traffic", cell(round(traffic / TB, -1), ",.0f", "TB"), f"Bytes per token on {SLICES} servers"],
         [f"A slice's link, at {LINK_GBITS} Gbit/s", cell(on_link, ".1f", "hours"), "Its traffic, half each way"],

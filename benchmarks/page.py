@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import estimate
+from benchmarks import estimate, limits
 from benchmarks.cells import Tables
 from benchmarks.plot import draw
 from benchmarks.sections import SECTIONS
@@ -19,6 +19,7 @@ def markdown(rows: list[list[str]]) -> str:
 def saved_tables(folder: Path) -> Tables:
     saved = {name: load_results(folder / f"{name}.json") for name in SECTIONS}
     tables = estimate.tables(saved["scale"], saved["slices"], saved["process"])
+    tables |= limits.tables(saved["scale"], saved["products"])
     for name, results in saved.items():
         machines = {run["machine"] for run in results.values() if "calibration" in run}
         if len(machines) > 1:

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.sections.peers import WALKS
-from benchmarks.sections.products import COMPARED, LARGEST
+from benchmarks.sections.products import LARGEST
 from benchmarks.suite import Figures, Results
-from benchmarks.tools import TOOLS
+from benchmarks.tools import TOOLS, WITHOUT_WALKS
 
 
 def draw(peers: Results, products: Results, path: Path) -> None:
@@ -20,7 +20,7 @@ def draw(peers: Results, products: Results, path: Path) -> None:
         for run in runs:
             point = run["command_seconds"], run["micro_f1"]
             left.annotate(run["walks"], point, xytext=(0, 6), textcoords="offset points", ha="center", size=8)
-    for (tool, name), marker in zip(COMPARED.items(), "os^D", strict=True):
+    for (tool, name), marker in zip(WITHOUT_WALKS.items(), "os^", strict=True):
         _line(right, [run for case, run in products.items() if case == f"{LARGEST}/{tool}"], marker, name)
     for axes, title, corner in (left, "BlogCatalog, by walks a node", "lower right"), (right, "DBLP", "lower left"):
         axes.margins(y=0.1)

@@ -147,7 +147,9 @@ class Settings(
     chosen_from_data: ClassVar[frozenset[str]] = frozenset()
 
     algorithm: str = Field(
-        "node2vec", description="The method; node2vec with p = q = 1 is DeepWalk, and mf factorises ratings."
+        "node2vec",
+        description="The method. To recommend, use ranking. For likeness, use node2vec, which predicts links "
+        "better; spectral trains much faster, and mostly classifies nodes as well. mf factorises ratings.",
     )
 
     @model_validator(mode="after")

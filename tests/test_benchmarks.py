@@ -8,7 +8,6 @@ from scipy.sparse.csgraph import connected_components
 
 from benchmarks.graphs import hold_out, power_law_graph
 from benchmarks.page import filled, saved_tables
-from benchmarks.sections.crossover import overtaken
 from benchmarks.suite import FORMAT, ROOT, CannotRunError, Suite, load_results
 
 
@@ -33,19 +32,6 @@ def test_a_case_that_the_machine_cannot_run_keeps_its_saved_result(tmp_path, cap
     suite.measure("peer", dies)
     assert load_results(suite.results)["peer"]["seconds"] == 1
     assert "skipped, as it needs another processor" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("theirs", "said"),
-    [
-        ({1000: 5, 100_000: 80}, "about 10,000 nodes"),
-        ({1000: 5}, "not up to 1,000 nodes"),
-        ({1000: 20, 100_000: 80}, "under 1,000 nodes"),
-        ({500: 5}, ""),
-    ],
-)
-def test_the_size_at_which_a_peer_is_overtaken(theirs, said):
-    assert overtaken(theirs, {1000: 10, 100_000: 40}) == said
 
 
 def test_held_out_edges_are_unseen_and_their_non_edges_are_as_popular():

@@ -1,9 +1,9 @@
 """A section has `measure(suite)`, and `tables(results)`, which gives the rows of each of its tables by name."""
 
 from benchmarks.sections import (
-    crossover,
     messages,
     negatives,
+    nightly,
     peers,
     process,
     products,
@@ -14,7 +14,5 @@ from benchmarks.sections import (
     walks,
 )
 
-SECTIONS = {
-    section.__name__.rpartition(".")[2]: section
-    for section in (speed, peers, products, crossover, quality, walks, slices, messages, negatives, scale, process)
-}
+_IN_ORDER = speed, nightly, peers, products, quality, walks, slices, messages, negatives, scale, process
+SECTIONS = {section.__name__.rpartition(".")[2]: section for section in _IN_ORDER}

@@ -1,4 +1,4 @@
-"""The methods that make no walks, each with its defaults, beside psembed's DeepWalk with one walk a node."""
+"""The methods that make no walks, each with its defaults."""
 
 from benchmarks.cells import Tables, cell, seconds
 from benchmarks.scoring import SPLITS, micro_f1, same_length
@@ -7,24 +7,23 @@ from benchmarks.tools import WITHOUT_WALKS, Task, embed, vectors_of
 
 GRAPHS = {"cora": "Cora", "ppi": "PPI", "blogcatalog": "BlogCatalog", "com_dblp": "DBLP"}
 LARGEST = "com_dblp"
-COMPARED = WITHOUT_WALKS | {"psembed": "psembed, DeepWalk with one walk"}
 
 
 def measure(suite: Suite) -> None:
     for name in suite.size(GRAPHS, [LARGEST]):
-        for tool in COMPARED if name == LARGEST else WITHOUT_WALKS:
-            suite.time(f"{name}/{tool}", _scored, suite, name, tool)
+        for tool in WITHOUT_WALKS:
+            (suite.time if name == LARGEST else suite.measure)(f"{name}/{tool}", _scored, suite, name, tool)
 
 
 def _scored(suite: Suite, name: str, tool: str) -> Figures:
-    figures, splits = embed(tool, suite.graph(name), Task(walks=1), suite.work), 1 if name == LARGEST else SPLITS
+    figures, splits = embed(tool, suite.graph(name), Task(), suite.work), 1 if name == LARGEST else SPLITS
     vectors = same_length(vectors_of(tool, suite.work))
     return figures | {"micro_f1": micro_f1(vectors, suite.labels(name), splits=splits)}
 
 
 def tables(results: Results) -> Tables:
     rows = [["Tool", *(f"Micro-F1: {title}" for title in GRAPHS.values()), "DBLP: whole command", "Training"]]
-    for tool, title in COMPARED.items():
+    for tool, title in WITHOUT_WALKS.items():
         scores = (cell(results.get(f"{name}/{tool}", {}).get("micro_f1"), ".3f") for name in GRAPHS)
         timed = results.get(f"{LARGEST}/{tool}", {})
         rows.append([title, *scores, seconds(timed.get("command_seconds")), seconds(timed.get("training_seconds"))])

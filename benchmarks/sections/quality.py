@@ -9,7 +9,7 @@ import pandas as pd
 from benchmarks.cells import Tables, cell
 from benchmarks.commands import in_process
 from benchmarks.graphs import Split, hold_out
-from benchmarks.scoring import edge_auc, micro_f1, same_length
+from benchmarks.scoring import SPLITS, edge_auc, micro_f1, same_length
 from benchmarks.suite import SEEDS, Figures, Results, Suite
 from benchmarks.tools import Task, embed, vectors_of
 
@@ -22,18 +22,24 @@ GRAPHS = {
     "github": "GitHub",
     "deezer_hu": "Deezer",
 }
-WHOLE = "blogcatalog", "ppi", "cora", "github"
+LARGEST = "com_dblp"  # scored on one split
+WHOLE = GRAPHS | {LARGEST: "DBLP", "airports_brazil": "Airports of Brazil", "airports_europe": "Airports of Europe"}
+METHODS = "node2vec", "spectral"
 WALKS = {"chosen": [], "ten": ["--walks-per-node=10"]}
 
 
 def measure(suite: Suite) -> None:
+    for name in suite.size(WHOLE, ["cora"]):
+        suite.measure(f"{name}/commonest/0", _commonest, suite, name)
     for seed in suite.size(SEEDS, [0]):
+        for name in suite.size(WHOLE, ["cora"]):
+            for method in METHODS:
+                suite.measure(f"{name}/whole-{method}/{seed}", _whole, suite, name, seed, method)
         for name in suite.size(GRAPHS, ["cora"]):
-            if name in WHOLE:
-                suite.measure(f"{name}/whole/{seed}", _whole, suite, name, seed)
             suite.measure(f"{name}/psembed/{seed}", _held_out, suite, name, seed)
+            suite.measure(f"{name}/spectral/{seed}", _links, suite, name, seed, ["--algorithm=spectral"])
         for case, flags in WALKS.items():
-            suite.measure(f"slashdot/{case}/{seed}", _slashdot, suite, seed, flags)
+            suite.measure(f"slashdot/{case}/{seed}", _links, suite, "slashdot", seed, flags)
         for name in suite.size(GRAPHS, ["cora"]):
             suite.measure(f"{name}/pecanpy/{seed}", _pecanpy, suite, name)
 
@@ -45,8 +51,15 @@ def _psembed(edges: Path, work: Path, seed: int, *flags: str) -> pd.DataFrame:
     return vectors_of("psembed", work)
 
 
-def _whole(suite: Suite, name: str, seed: int) -> Figures:
-    return {"micro_f1": micro_f1(_psembed(suite.edges(name), suite.work, seed), suite.labels(name))}
+def _whole(suite: Suite, name: str, seed: int, method: str) -> Figures:
+    vectors = _psembed(suite.edges(name), suite.work, seed, f"--algorithm={method}")
+    return {"micro_f1": micro_f1(vectors, suite.labels(name), splits=1 if name == LARGEST else SPLITS)}
+
+
+def _commonest(suite: Suite, name: str) -> Figures:
+    """With no vectors, the classifier gives every node the commonest labels."""
+    nothing = pd.DataFrame({0: []}, dtype=float)
+    return {"micro_f1": micro_f1(nothing, suite.labels(name), splits=1 if name == LARGEST else SPLITS)}
 
 
 def _held_out(suite: Suite, name: str, seed: int) -> Figures:
@@ -54,8 +67,8 @@ def _held_out(suite: Suite, name: str, seed: int) -> Figures:
     return scores(_psembed(split.kept.write(suite.work / "kept.tsv"), suite.work, seed), suite.labels(name), split)
 
 
-def _slashdot(suite: Suite, seed: int, flags: list[str]) -> Figures:
-    split = hold_out(suite.graph("slashdot"))
+def _links(suite: Suite, name: str, seed: int, flags: list[str]) -> Figures:
+    split = hold_out(suite.graph(name))
     return {"auc": edge_auc(_psembed(split.kept.write(suite.work / "kept.tsv"), suite.work, seed, *flags), split)}
 
 
@@ -74,32 +87,34 @@ def _values(results: Results, prefix: str, score: str) -> list[float]:
     return [run[score] for case, run in results.items() if case.startswith(prefix)]
 
 
+def _mean(results: Results, prefix: str, score: str) -> float | None:
+    return mean(values) if (values := _values(results, prefix, score)) else None
+
+
 def _compared(results: Results, name: str, score: str) -> list[str]:
-    found = (_values(results, f"{name}/{tool}/", score) for tool in ("pecanpy", "psembed"))
-    theirs, ours = (mean(values) if values else None for values in found)
+    theirs, ours = (_mean(results, f"{name}/{tool}/", score) for tool in ("pecanpy", "psembed"))
     return [cell(theirs, ".3f"), cell(ours, ".3f"), cell(theirs and ours and ours - theirs, "+.3f")]
 
 
-def _runs(results: Results, name: str) -> str:
-    return " and ".join(str(len(_values(results, f"{name}/{tool}/", "auc"))) for tool in ("pecanpy", "psembed"))
-
-
 def tables(results: Results) -> Tables:
+    cases = "commonest", *(f"whole-{method}" for method in METHODS)
     whole = [
-        [GRAPHS[name], f"{mean(values):.4f}", ", ".join(f"{value:.4f}" for value in values)]
-        for name in WHOLE
-        if (values := _values(results, f"{name}/whole/", "micro_f1"))
+        [title, *(cell(_mean(results, f"{name}/{case}/", "micro_f1"), ".3f") for case in cases)]
+        for name, title in WHOLE.items()
     ]
-    header = ["Graph", "Micro-F1: PecanPy", "psembed", "Lead", "AUC: PecanPy", "psembed", "Lead", "Runs"]
+    header = ["Graph", "Micro-F1: PecanPy", "node2vec", "Lead", "AUC: PecanPy", "node2vec", "Lead", "`spectral`"]
     compared = [
-        [title, *_compared(results, name, "micro_f1"), *_compared(results, name, "auc"), _runs(results, name)]
+        [
+            title,
+            *_compared(results, name, "micro_f1"),
+            *_compared(results, name, "auc"),
+            cell(_mean(results, f"{name}/spectral/", "auc"), ".3f"),
+        ]
         for name, title in GRAPHS.items()
     ]
-    aucs = [
-        cell(mean(found) if (found := _values(results, f"slashdot/{case}/", "auc")) else None, ".4f") for case in WALKS
-    ]
+    aucs = [cell(_mean(results, f"slashdot/{case}/", "auc"), ".4f") for case in WALKS]
     return {
-        "quality": [["Graph", "Micro-F1", "Each seed"], *whole],
+        "quality": [["Micro-F1", "The commonest labels", "node2vec", "`spectral`"], *whole],
         "against-pecanpy": [header, *compared],
         "fewer-walks": [["Graph", "AUC: the walks chosen for it", "10 walks a node"], ["Slashdot", *aucs]],
     }

@@ -1,96 +1,64 @@
-"""Time and memory on a generated graph, and on one ten times its size."""
+"""Time and memory on generated graphs of up to 300 million edges, with the job's own servers."""
 
-import re
 import shutil
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
-
-from benchmarks.cells import Tables, cell, ratio
-from benchmarks.commands import PSEMBED, run_psembed
+from benchmarks.cells import Tables, cell
+from benchmarks.commands import costs_of, flags, report
 from benchmarks.graphs import write_power_law
+from benchmarks.limits import rates
 from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import Task, compile_kernels
-from psembed.psserver.client import Tier
-from psembed.psserver.launcher import LocalTier
 
-SIZES = {"small": (300_000, 5_000_000), "large": (3_000_000, 50_000_000)}
+# Nodes, edges and walks a node. Each has 4.8 tokens an edge.
+SIZES = {"small": (300_000, 5_000_000, 1), "large": (3_000_000, 50_000_000, 1), "largest": (6_000_000, 300_000_000, 3)}
 MIB = 2**20
 
 
 def measure(suite: Suite) -> None:
-    for case, size in SIZES.items():
-        suite.time(case, _run, suite, *(count // suite.size(1, 1000) for count in size))
+    suite.time("rates", rates)
+    for case, (nodes, edges, walks) in SIZES.items():
+        suite.time(case, _run, suite, nodes // suite.size(1, 1000), edges // suite.size(1, 1000), walks)
 
 
-def _run(suite: Suite, nodes: int, edges: int) -> Figures:
-    """Run on a standing tier, so that the servers can be asked for their arrays' size during the run."""
-    path, out, peaks = write_power_law(suite.work, nodes, edges), suite.work / "psembed", Counter[str]()
+def _run(suite: Suite, nodes: int, edges: int, walks: int) -> Figures:
+    path, out = write_power_law(suite.work, nodes, edges), suite.work / "psembed"
     compile_kernels(suite.work)
     shutil.rmtree(out, ignore_errors=True)
-    with LocalTier(2) as local, Tier(local.address) as tier, ThreadPoolExecutor(1) as pool:
-        local.wait_until_ready()
-        idle = sum(usage.resident_bytes for usage in tier.status().usage.values())
-        running = pool.submit(run_psembed, path, out, ps=local.address, slices=2, **Task(walks=1).of_run())
-        while not running.done():
-            peaks |= _of_servers(tier) + _of_driver()
-            time.sleep(0.5)
-    seconds, report = running.result()
+    costs = costs_of(suite.work, "run", path, "--out", out, *flags(Task(walks).of_run()))
+    told = report(out)
     shutil.rmtree(out)
-    return {
-        "nodes": report["nodes"],
-        "edges": report["edges"],
-        "tokens": report["training"]["tokens"],
-        "command_seconds": round(seconds, 2),
-        "stages": {name: stage["seconds"] for name, stage in report["stages"].items()},
-        "idle_server_bytes": idle,
-        **peaks,
+    return costs | {
+        "nodes": told["nodes"],
+        "edges": told["edges"],
+        "tokens": told["training"]["tokens"],
+        "stages": {name: stage["seconds"] for name, stage in told["stages"].items()},
+        "bytes": {name: stage["bytes"] for name, stage in told["stages"].items()},
+        "estimated_bytes": told["tier"]["estimated_bytes"],
     }
 
 
-def _of_servers(tier: Tier) -> Counter[str]:
-    usages = tier.status().usage.values()
-    return Counter(array_bytes=sum(u.array_bytes for u in usages), server_bytes=sum(u.peak_bytes for u in usages))
-
-
-def _of_driver() -> Counter[str]:
-    """The peak resident memory of the command's own process, and of the JVM that it started."""
-    with suppress(psutil.Error, OSError, TypeError):  # a process is starting or ending
-        for child in psutil.Process().children():
-            if str(PSEMBED) in child.cmdline():
-                jvm = sum(_peak(process.pid) for process in child.children() if process.name() == "java")
-                return Counter(driver_bytes=_peak(child.pid), jvm_bytes=jvm)
-    return Counter()
-
-
-def _peak(pid: int) -> int:
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
-
-
-def _column(run: Figures) -> dict[str, tuple[float, str, str]]:
-    arrays, servers = run["array_bytes"], run["server_bytes"]
+def _column(run: Figures) -> dict[str, str]:
+    stages = run["stages"]
     return {
-        "Nodes": (run["nodes"], ",", ""),
-        "Distinct edges": (run["edges"], ",", ""),
-        "Whole command": (run["command_seconds"], ",.0f", "s"),
-        "Training": (run["stages"]["train"], ",.0f", "s"),
-        "Both servers' arrays": (arrays / MIB, ",.0f", "MiB"),
-        "Both servers' peak": (servers / MIB, ",.0f", "MiB"),
-        "Peak / arrays": (servers / arrays, ".2f", ""),
-        "(Peak - idle memory) / arrays": ((servers - run["idle_server_bytes"]) / arrays, ".2f", ""),
-        "The driver's Python, peak": (run["driver_bytes"] / MIB, ",.0f", "MiB"),
-        "Local Spark's JVM, peak": (run["jvm_bytes"] / MIB, ",.0f", "MiB"),
+        "Nodes": cell(run["nodes"], ","),
+        "Whole command": cell(run["seconds"], ",.0f", "s"),
+        "The same, for each edge": cell(run["seconds"] / run["edges"] * 1e6, ".2f", "µs"),
+        "Reading, building and pushing, for each edge": cell(building_seconds(run) / run["edges"] * 1e6, ".2f", "µs"),
+        "Walks and training, for each token": cell(stages["train"] / run["tokens"] * 1e6, ".2f", "µs"),
+        "`plan`'s estimate for the fullest server": cell(run["estimated_bytes"] / MIB, ",.0f", "MiB"),
+        "That server's peak": cell(run["server_mib"], ",", "MiB"),
+        "The driver's Python, peak": cell(run["driver_mib"], ",", "MiB"),
+        "A task's Python, peak": cell(run["task_mib"], ",", "MiB"),
+        "Local Spark's JVM, peak": cell(run["jvm_mib"], ",", "MiB"),
     }
+
+
+def building_seconds(run: Figures) -> float:
+    """The last step of building a graph is done when the push asks for it."""
+    return run["stages"]["ingest"] + run["stages"]["push"]
 
 
 def tables(results: Results) -> Tables:
-    small, large = (_column(results[case]) if case in results else {} for case in SIZES)
-    rows = []
-    for name in small | large:
-        first, second = small.get(name, [None]), large.get(name, [None])
-        rows.append([name, cell(*first), cell(*second), ratio(second[0], first[0])])
-    return {"scale": [["", "Small", "Large", "Ratio"], *rows]}
+    columns = {edges: _column(results[case]) for case, (_, edges, _) in SIZES.items() if case in results}
+    rows = [[name, *(column[name] for column in columns.values())] for name in next(iter(columns.values()), {})]
+    return {"scale": [["Edges", *(f"{edges // 10**6} million" for edges in columns)], *rows]}
