@@ -1,6 +1,6 @@
 """The methods that make no walks, each with its defaults."""
 
-from benchmarks.cells import Tables, cell, seconds
+from benchmarks.cells import Tables, calibration, cell, seconds
 from benchmarks.scoring import SPLITS, micro_f1, same_length
 from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import WITHOUT_WALKS, Task, embed, vectors_of
@@ -22,9 +22,11 @@ def _scored(suite: Suite, name: str, tool: str) -> Figures:
 
 
 def tables(results: Results) -> Tables:
-    rows = [["Tool", *(f"Micro-F1: {title}" for title in GRAPHS.values()), "DBLP: whole command", "Training"]]
+    titles = (f"Micro-F1: {title}" for title in GRAPHS.values())
+    rows = [["Tool", *titles, "DBLP: whole command", "Training", "GFLOP/s"]]
     for tool, title in WITHOUT_WALKS.items():
-        scores = (cell(results.get(f"{name}/{tool}", {}).get("micro_f1"), ".3f") for name in GRAPHS)
-        timed = results.get(f"{LARGEST}/{tool}", {})
-        rows.append([title, *scores, seconds(timed.get("command_seconds")), seconds(timed.get("training_seconds"))])
+        if timed := results.get(f"{LARGEST}/{tool}"):
+            scores = (cell(results.get(f"{name}/{tool}", {}).get("micro_f1"), ".3f") for name in GRAPHS)
+            times = seconds(timed["command_seconds"]), seconds(timed["training_seconds"])
+            rows.append([title, *scores, *times, calibration(timed)])
     return {"products": rows}

@@ -102,7 +102,7 @@ def tables(results: Results) -> Tables:
         [title, *(cell(_mean(results, f"{name}/{case}/", "micro_f1"), ".3f") for case in cases)]
         for name, title in WHOLE.items()
     ]
-    header = ["Graph", "Micro-F1: PecanPy", "node2vec", "Lead", "AUC: PecanPy", "node2vec", "Lead", "`spectral`"]
+    header = ["Graph", "Micro-F1: PecanPy", "node2vec", "Lead", "AUC: PecanPy", "node2vec", "Lead", "AUC: `spectral`"]
     compared = [
         [
             title,
