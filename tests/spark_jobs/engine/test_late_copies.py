@@ -35,7 +35,9 @@ def test_late_copies_of_every_step_change_no_vector(spark, standing, monkeypatch
         return result
 
     expected = embed()
-    monkeypatch.setattr("psembed.spark_jobs.training.rounds.runs_locally", lambda _: False)  # so steps are Spark jobs
+    for module in "training.rounds", "engine.tasks":  # so that steps are Spark jobs, as on a cluster
+        monkeypatch.setattr(f"psembed.spark_jobs.{module}.runs_locally", lambda _: False)
     monkeypatch.setattr(TaskSweep, "__call__", sweep)
     np.testing.assert_array_equal(embed(), expected)
     assert len(ended) == 4
+    assert all(stage for _, stage in ended)
