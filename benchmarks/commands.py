@@ -99,6 +99,10 @@ def report(out: Path) -> dict[str, Any]:
     return json.loads((published(out) / "report.json").read_text())
 
 
+def stage_seconds(told: dict[str, Any]) -> dict[str, float]:
+    return {name: stage["seconds"] for name, stage in told["stages"].items()}
+
+
 def vectors(out: Path) -> pd.DataFrame:
     """The live run's vectors, indexed by id as text."""
     table = pd.read_parquet(published(out) / "embeddings")

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import psembed
-from benchmarks.commands import costs_of, python_of, report
+from benchmarks.commands import costs_of, python_of, report, stage_seconds
 from psembed.pipeline.recommend import Recipe
 from psembed.pipeline.recommend.fitting import Cases, picks_by_paths
 from psembed.pipeline.recommend.histories import Events, Histories
@@ -108,7 +108,7 @@ class Bench:
             generated_log(events).to_parquet(log := self.folder / "log.parquet", index=False)
             for checkout in self.checkouts[::-1] if events == self.events else [None]:
                 costs = self._both(log, checkout)
-                stages = {name: stage["seconds"] for name, stage in report(self.folder / "timed")["stages"].items()}
+                stages = stage_seconds(report(self.folder / "timed"))
                 show(f"{events:,} events {checkout or ''}", costs | {"stages": stages})
 
     def _new(self, name: str) -> Path:

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.commands import run_psembed, timed, vectors
+from benchmarks.commands import run_psembed, stage_seconds, timed, vectors
 from benchmarks.graphs import Graph, power_law_graph
 from benchmarks.standing import Walked, walk
 from benchmarks.suite import CORES, CannotRunError, Figures
@@ -107,7 +107,7 @@ def _psembed(tool: str, graph: Graph, settings: Figures, work: Path) -> Figures:
         "training_seconds": train["seconds"],
         "tokens": report["training"].get("tokens"),
         "bytes_by_call": train["bytes_by_call"],
-        "stages": {name: stage["seconds"] for name, stage in report["stages"].items()},
+        "stages": stage_seconds(report),
     }
 
 

@@ -8,7 +8,7 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from benchmarks.cells import Tables, seconds
-from benchmarks.commands import costs_of, report
+from benchmarks.commands import costs_of, report, stage_seconds
 from benchmarks.graphs import write_power_law
 from benchmarks.suite import Figures, Results, Suite
 
@@ -38,7 +38,7 @@ def _plan(suite: Suite) -> Figures:
 
 def _refresh(edges: Path, out: Path) -> Figures:
     costs = costs_of(out.parent, "refresh", edges, "--out", out)
-    return costs | {"stages": {name: stage["seconds"] for name, stage in report(out)["stages"].items()}}
+    return costs | {"stages": stage_seconds(report(out))}
 
 
 def tables(results: Results) -> Tables:

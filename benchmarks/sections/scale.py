@@ -3,7 +3,7 @@
 import shutil
 
 from benchmarks.cells import Tables, cell
-from benchmarks.commands import costs_of, flags, report
+from benchmarks.commands import costs_of, flags, report, stage_seconds
 from benchmarks.graphs import write_power_law
 from benchmarks.limits import rates
 from benchmarks.suite import Figures, Results, Suite
@@ -31,7 +31,7 @@ def _run(suite: Suite, nodes: int, edges: int, walks: int) -> Figures:
         "nodes": told["nodes"],
         "edges": told["edges"],
         "tokens": told["training"]["tokens"],
-        "stages": {name: stage["seconds"] for name, stage in told["stages"].items()},
+        "stages": stage_seconds(told),
         "bytes": {name: stage["bytes"] for name, stage in told["stages"].items()},
         "estimated_bytes": told["tier"]["estimated_bytes"],
     }

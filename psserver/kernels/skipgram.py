@@ -100,10 +100,10 @@ def _transpose(out: Any, out_row: int, a: Any, count: int, width: int) -> None:
 
 
 @inline
-def _prefetch(rows: Any, history: Any, nodes: Any, first: int, count: int, matrix: int) -> None:
-    """Start loading one matrix's rows for a few nodes of the next walk. With many at a time, the processor stalls."""
+def _prefetch(rows: Any, history: Any, nodes: Any, first: int, matrix: int) -> None:
+    """Start loading one matrix's rows for two nodes of the next walk. With more at a time, the processor stalls."""
     width = rows.shape[2]
-    for place in range(first, min(first + count, len(nodes))):
+    for place in range(first, min(first + 2, len(nodes))):
         node = np.int64(nodes[at(place)])
         prefetch(history, node * 2)
         for c in range(0, width, LINE):
@@ -187,14 +187,14 @@ def _multiply(
     for i in range(0, n, TILE):
         own = (i + window) * width
         for matrix in range(matrices):
-            _prefetch(rows, history, tokens, start + n + i, 2, matrix)
+            _prefetch(rows, history, tokens, start + n + i, matrix)
         if i < 2 * NEGATIVES and matrices > 1:
-            _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + i // 2, 2, V)
+            _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + i // 2, V)
         product(part, i * NEGATIVES, NEGATIVES, u, own, width, 1, noise_t, 0, NEGATIVES, width, NEGATIVES)
     for i in range(0, n, TILE):
         own = (i + window) * width
         for matrix in range(matrices):
-            _prefetch(rows, history, tokens, start + n + i + 2, 2, matrix)
+            _prefetch(rows, history, tokens, start + n + i + 2, matrix)
         product(band, 0, span, u, own, width, 1, v_t, i, padded, width, 2 * window + TILE)
         for r in range(TILE):
             source = r * span + r
@@ -325,11 +325,11 @@ def _step(
         own = (i + window) * stride
         seen = i * stride + band + 2 * window
         for matrix in range(2 - matrices, 2):
-            _prefetch(rows, history, tokens, ahead + i, 2, matrix)
+            _prefetch(rows, history, tokens, ahead + i, matrix)
         product(step_u, 0, width, g, own, stride, 1, noise, 0, width, NEGATIVES, width)
         add_product(step_u, 0, width, g, own + band, stride - 1, 1, v, i * width, width, span, width)
         for matrix in range(2 - matrices, 2):
-            _prefetch(rows, history, tokens, ahead + i + 2, 2, matrix)
+            _prefetch(rows, history, tokens, ahead + i + 2, matrix)
         product(step_v, 0, width, g, seen, 1, stride - 1, u, i * width, width, span, width)
         for r in range(min(TILE, n - i)):
             shrink = -decay * (reach[at(min(i + r, window))] + reach[at(min(n - 1 - i - r, window))])
@@ -351,7 +351,7 @@ def _step(
         product(step_v, 0, width, g, window * stride + k, 1, stride, u, window * width, width, n, width)
         for r in range(TILE):
             if r % 2 == 0:
-                _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + k + r, 2, V)
+                _prefetch(rows, history, negatives, (walk + 1) * NEGATIVES + k + r, V)
             _adagrad(rows, history, negatives[at(walk * NEGATIVES + k + r)], V, step_v, r, rate, gain)
 
 
