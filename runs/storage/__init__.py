@@ -127,7 +127,7 @@ class Location(ABC):
 
     @abstractmethod
     def create(self, text: str) -> bool:
-        """Write a small file, unless there is one."""
+        """Write a small file, unless there is one. A store may take one that has the same text for its own."""
 
     @abstractmethod
     def move_over(self, target: Self) -> None:

@@ -181,13 +181,12 @@ class ObjectLocation(DirectLocation):
         self._put(text)
 
     def create(self, text: str) -> bool:
-        return self._put(text, mode="create")
+        return self._put_if(text, mode="create")
 
     def replace_if_still(self, text: str, confirm: Callable[[], None]) -> bool:
         condition = self._unchanged()
         confirm()
-        # A write whose answer was lost is sent again, and then fails its own condition.
-        return self._put(text, **condition) or self.read() == text.encode()
+        return self._put_if(text, **condition)
 
     def move_over(self, target: Self) -> None:
         if self._client == _AZURE and target._is_file():  # the store's own copy would first empty it
@@ -253,6 +252,10 @@ class ObjectLocation(DirectLocation):
         from azure.core import MatchConditions
 
         return {"etag": about["etag"], "match_condition": MatchConditions.IfNotModified}
+
+    def _put_if(self, text: str, **condition: Any) -> bool:
+        """A write whose answer was late or lost is sent again, and then fails its own condition."""
+        return self._put(text, **condition) or self.read() == text.encode()
 
     def _put(self, text: str, **condition: Any) -> bool:
         try:

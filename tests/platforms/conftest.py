@@ -6,12 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from psembed.runs.storage.objects import open_location
 from tests.processes import eventually
 
 KEY, SECRET = "test-key", "a-secret-that-no-file-may-hold"
@@ -90,6 +92,10 @@ class S3Server:
         assert self.process.poll() is None, (folder / "log").read_text()[-2000:]
         s3fs.S3FileSystem().makedirs("vectors", exist_ok=True)
         s3fs.S3FileSystem().pipe_file("vectors/ready", b"yes")
+
+    def await_conditions(self):
+        """For its first 15 seconds it holds conditional writes back, and may carry one out after its client gave up."""
+        open_location(f"s3://vectors/ready-{uuid.uuid4().hex}").create("")
 
     def stop(self):
         self._running.close()
