@@ -24,7 +24,7 @@ from psembed.pipeline.recommend.fitting import (
     scores_of,
 )
 from psembed.pipeline.recommend.histories import IS_TARGET, Events, Histories, LogSurvey, draws, roles_of, rows_of
-from psembed.pipeline.recommend.ranker import RankerNetwork, fixed_order
+from psembed.pipeline.recommend.network import RankerNetwork, fixed_order
 from psembed.pipeline.recommend.recommender import following, shape_of
 from psembed.pipeline.recommend.stored import OpenRanker, Ranker
 from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder

@@ -109,10 +109,15 @@ class Bundled:
             return shuffled(count, own(names), *wanted) if wanted else own(names)
 
         def opened(received: Received) -> Read:
-            read = open_own(received)
-            return lambda name, columns: (
-                received.get(name, schemas[name]).sort_by("index") if name in schemas else read(name, columns)
-            )
+            read_own = open_own(received)
+
+            def read(name: str, columns: Sequence[str] | None) -> pa.Table:
+                if name not in schemas:
+                    return read_own(name, columns)
+                rows = received.get(name, schemas[name])
+                return rows.select(columns or rows.column_names).take(np.argsort(rows["index"].to_numpy()))
+
+            return read
 
         return Bundled(self.bounds, bundles, opened)
 

@@ -10,7 +10,7 @@ from psembed.pipeline.recommend.histories import ANY, Tastes
 from psembed.pipeline.recommend.search import cell_of, highest, is_marked, key_of, node_of, table_size
 from psembed.pipeline.recommend.targets import WEIGHT_OF
 from psembed.psserver.kernels import inline, kernel
-from psembed.psserver.kernels.simd import LINE, TILE, add_row, dot, product, set_row
+from psembed.psserver.kernels.simd import LINE, TILE, add_row, dot, prefetch, product, set_row
 
 _WEIGHTS, _TRAITS, _COUNTS = len(WEIGHTS), len(TRAITS), len(COUNTS)
 _BARRED, _REACHED = -2, -1  # in place of a row of the candidates
@@ -40,6 +40,16 @@ class Candidates(NamedTuple):
 @inline
 def _weight(packed: int, weight: int) -> float:
     return WEIGHT_OF[np.uint64(packed >> 8 * weight & 255)]
+
+
+@inline
+def _prefetch(fetched: Fetched, number: int) -> None:
+    """Start loading a list, if there is one of that number."""
+    if number < len(fetched.firsts):
+        width = fetched.values.shape[1]
+        line = 4 * LINE // fetched.values.itemsize
+        for at in range(fetched.firsts[number] * width, fetched.stops[number] * width + line - 1, line):
+            prefetch(fetched.values, at)
 
 
 @kernel
@@ -94,6 +104,7 @@ def find(
         distinct = step = np.uint64(0)
         for n in range(first, stop):
             one, other = tastes.traits[n, selectors.emphases[0]], tastes.traits[n, selectors.emphases[1]]
+            _prefetch(related, n + 1)
             for e in range(np.uint64(related.firsts[n]), np.uint64(related.stops[n])):
                 cell = cell_of(cells, size, records[e, 0])
                 if cells[cell] < 0:
@@ -245,6 +256,7 @@ def compare(
         for first in range(found.starts[u], found.starts[u + 1], TILE):
             rows = min(TILE, found.starts[u + 1] - first)
             for row in range(rows):
+                _prefetch(profiles, first + row + 4 * TILE)
                 _unpack(profiles.values, profiles.firsts[first + row], space, bounds, vectors, row)
             product(cosines, 0, width, vectors, 0, dim, 1, turned, 0, width, dim, count)
             for row in range(rows):

@@ -30,17 +30,8 @@ from psembed.pipeline.recommend.histories import (
     roles_of,
     rows_of,
 )
-from psembed.pipeline.recommend.ranker import (
-    SOURCES_AT_ONCE,
-    Described,
-    Describer,
-    Examples,
-    Offer,
-    RankerNetwork,
-    best,
-    fit,
-    fixed_order,
-)
+from psembed.pipeline.recommend.network import Examples, RankerNetwork, fit, fixed_order
+from psembed.pipeline.recommend.ranker import SOURCES_AT_ONCE, Described, Describer, Offer, best
 from psembed.pipeline.recommend.search import EVERY_NODE, Index, Picks, Vectors, in_order, no_keys, sorted_lists
 from psembed.pipeline.recommend.targets import SOURCES, Leaders, ProfileLayout, SideBuilder, Spaces, TargetSide
 from psembed.psserver.arrays import unit_rows
@@ -268,7 +259,7 @@ class RankerTrial:
             if examples.size < FEWEST_CASES:
                 return FittedRanker(None, 0)
             examples.features.values[:, unused] = 0
-            return FittedRanker(fit(examples, seed), examples.size)
+            return FittedRanker(fit(examples, seed, scope.threads), examples.size)
 
         return self.workers.once(work)
 

@@ -13,7 +13,8 @@ from psembed.pipeline.ranges import ArrayLookup, Lists, Lookup
 from psembed.pipeline.ranges.workers import Census, of_type
 from psembed.pipeline.recommend import Log, Shape
 from psembed.pipeline.recommend.histories import IS_CONTEXT, IS_INBOUND, TARGET, Events, Histories, roles_of
-from psembed.pipeline.recommend.ranker import SOURCES_AT_ONCE, Described, Describer, Offer, RankerNetwork, best
+from psembed.pipeline.recommend.network import RankerNetwork
+from psembed.pipeline.recommend.ranker import SOURCES_AT_ONCE, Described, Describer, Offer, best
 from psembed.pipeline.recommend.ruling import Ruling
 from psembed.pipeline.recommend.search import (
     EVERY_NODE,

@@ -34,7 +34,7 @@ from psembed.pipeline.recommend.fitting import (
     is_trained_on,
 )
 from psembed.pipeline.recommend.histories import IS_TARGET, Events, LogSurvey, draws, roles_of
-from psembed.pipeline.recommend.ranker import fixed_order
+from psembed.pipeline.recommend.network import fixed_order
 from psembed.pipeline.recommend.stored import (
     FORMAT,
     TARGET_SCHEMA,

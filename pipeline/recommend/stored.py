@@ -21,7 +21,8 @@ from psembed.pipeline.ranges.workers import Census, Need, Part, Scope, Shared, W
 from psembed.pipeline.recommend import Features, Log, Recipe, Shape
 from psembed.pipeline.recommend.fitting import Question, RankerTrial
 from psembed.pipeline.recommend.histories import LogSurvey
-from psembed.pipeline.recommend.ranker import Describer, Offer, RankerNetwork, fixed_order
+from psembed.pipeline.recommend.network import RankerNetwork, fixed_order
+from psembed.pipeline.recommend.ranker import Describer, Offer
 from psembed.pipeline.recommend.targets import (
     RELATED,
     Leaders,

@@ -1,30 +1,45 @@
+from itertools import chain, pairwise
+
 import numpy as np
 import pytest
 
 from psembed.pipeline.ranges import Lists
-from psembed.pipeline.recommend.ranker import Examples, RankerNetwork, fit, gradient, mean_of
+from psembed.pipeline.recommend.network import Examples, Packed, RankerNetwork, fit, gradient, mean_of
 
 
-def test_the_gradient_is_that_of_the_softmax_loss():
+def random_examples(random, sizes, width):
+    rows = Lists.sized(sizes, random.normal(size=(sum(sizes), width)).astype(np.float32))
+    wanted = (random.random(sum(sizes)) < 0.2) | (rows.positions == 0)
+    return Examples(rows, wanted, random.random(sum(sizes), np.float32))
+
+
+@pytest.mark.parametrize("widths", [(3, 5, 4, 1), (21, 33, 17, 1), (8, 1)])
+def test_the_gradient_is_that_of_the_softmax_loss(widths):
     random = np.random.default_rng(0)
-    layers = [(random.normal(size=shape), random.normal(size=shape[1])) for shape in ((3, 5), (5, 4), (4, 1))]
-    rows, wanted = Lists.sized([2, 4, 3], random.normal(size=(9, 3))), np.isin(range(9), [1, 2, 5, 8])
-    offsets = random.random(9)
+    layers = [(random.normal(0, ins**-0.5, (ins, outs)), random.normal(size=outs)) for ins, outs in pairwise(widths)]
+    rows, wanted, offsets = examples = random_examples(random, [2, 13, 1, 4, 3], widths[0])
+    sources = np.array([1, 4, 2, 0, 4])
 
     def loss():
         scores = rows.values
         for number, (weights, biases) in enumerate(layers):
             scores = (np.maximum(scores, 0) if number else scores) @ weights + biases
         parts = zip(*(np.split(each, rows.starts[1:-1]) for each in (scores[:, 0] + offsets, wanted)), strict=True)
-        return sum(np.logaddexp.reduce(own) - own[marked].mean() for own, marked in parts)
+        return np.array([np.logaddexp.reduce(own) - own[marked].mean() for own, marked in parts])[sources].sum()
 
-    for values, slopes in zip(
-        (each for layer in layers for each in layer), gradient(layers, Examples(rows, wanted, offsets)), strict=True
-    ):
+    expected = [(np.empty_like(weights), np.empty_like(biases)) for weights, biases in layers]
+    for values, slopes in zip(chain(*layers), chain(*expected), strict=True):
         for place in np.ndindex(values.shape):
             before = loss()
-            values[place] += 1e-7
-            assert slopes[place] == pytest.approx((loss() - before) / 1e-7, abs=1e-3)
+            values[place] += 1e-8
+            slopes[place] = (loss() - before) / 1e-8
+    np.testing.assert_allclose(gradient(Packed.of(layers), examples, sources), Packed.of(expected).values, atol=1e-4)
+
+
+def test_a_fit_has_the_same_bits_on_any_number_of_threads():
+    one, three = (fit(random_examples(np.random.default_rng(0), [7, 12] * 50, 5), threads=count) for count in (1, 3))
+    for own, other in zip(chain(*one.layers), chain(*three.layers), strict=True):
+        np.testing.assert_array_equal(own, other)
 
 
 def test_a_fit_learns_a_rule_that_no_blend_can_and_ignores_what_never_varied():

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from psembed.pipeline.ranges.workers import WITH_GRAPH, Census
 from psembed.pipeline.recommend import Features, Log
 from psembed.pipeline.recommend.histories import LogSurvey
-from psembed.pipeline.recommend.ranker import fixed_order
+from psembed.pipeline.recommend.network import fixed_order
 from psembed.pipeline.recommend.stored import Ranker, StoredRanker, target_table
 from psembed.pipeline.recommend.targets import ProfileLayout, SideBuilder
 from psembed.runs.layout import describe
