@@ -93,14 +93,15 @@ class Bundled:
     open: Callable[[Received], Read]
 
     def beside(self, tables: Mapping[str, AnyTable], until: ExitStack) -> "Bundled":
-        """With further tables, each of which has an `index`."""
+        """With further tables, whose sources have an `index`. A task makes the rows that it reads, from its share."""
         if not tables:
             return self
         count = len(self.bounds) - 1
         own = self.bundles
         open_own = self.open
-        further = {name: bundles_of(name, table, self.bounds, count) for name, table in tables.items()}
-        schemas = {name: to_arrow_schema(table.schema) for name, table in tables.items()}
+        made = {name: as_task_table(table) for name, table in tables.items()}
+        further = {name: bundles_of(name, table.source, self.bounds, count) for name, table in made.items()}
+        makers = {name: _maker(name, table) for name, table in made.items()}
         if count > 1:  # several passes read them
             further = {name: cache_frame(bundles, until) for name, bundles in further.items()}
 
@@ -109,17 +110,24 @@ class Bundled:
             return shuffled(count, own(names), *wanted) if wanted else own(names)
 
         def opened(received: Received) -> Read:
-            read_own = open_own(received)
-
-            def read(name: str, columns: Sequence[str] | None) -> pa.Table:
-                if name not in schemas:
-                    return read_own(name, columns)
-                rows = received.get(name, schemas[name])
-                return rows.select(columns or rows.column_names).take(np.argsort(rows["index"].to_numpy()))
-
-            return read
+            read = open_own(received)
+            return lambda name, columns: makers[name](received, columns) if name in makers else read(name, columns)
 
         return Bundled(self.bounds, bundles, opened)
+
+
+def _maker(kind: str, table: TaskTable) -> Callable[[Received, Sequence[str] | None], pa.Table]:
+    make = table.make
+    given = to_arrow_schema(table.source.schema)
+    schema = to_arrow_schema(table.schema)
+
+    def made(received: Received, columns: Sequence[str] | None) -> pa.Table:
+        names = columns or schema.names
+        batches = received.get(kind, given).sort_by("index").to_batches()
+        parts = [pa.table({name: part[name] for name in names}) for part in make(iter(batches), names)]
+        return pa.concat_tables(parts or [schema.empty_table().select(names)])
+
+    return made
 
 
 class TaskWorkers(Workers):

@@ -152,7 +152,7 @@ def held_cases(part: Part, log: Log, question: Question, seed: int) -> HeldCases
     ).cut()
 
 
-def examples_of(describer: Describer, cases: Cases, unlaunched: float, seed: int, threads: int) -> Examples:
+def examples_of(describer: Describer, cases: Cases, unlaunched: float, seed: int, threads: int) -> list[Examples]:
     """Some histories are cut short, since the sources that come to be served include visitors with a click or two.
 
     A candidate with no source stands for so many more that are `unlaunched`: that have features, and never an event.
@@ -191,7 +191,7 @@ def examples_of(describer: Describer, cases: Cases, unlaunched: float, seed: int
         is_new = describer.counts(found.values[kept])[:, SOURCES] == 0
         return Examples(features, hits[kept], np.log((1 + unlaunched * is_new) / chances[kept], dtype=np.float32))
 
-    return Examples.joined(in_threads(batch, range(0, max(1, len(histories.sources)), SOURCES_AT_ONCE), threads))
+    return in_threads(batch, range(0, max(1, len(histories.sources)), SOURCES_AT_ONCE), threads)
 
 
 class FittedRanker(NamedTuple):
@@ -253,9 +253,8 @@ class RankerTrial:
             return FittedRanker(None, 0)
 
         def work(scope: Scope) -> FittedRanker:
-            examples = Examples.joined(
-                [examples_of(describer(scope), cases, unlaunched, seed, scope.threads) for describer, cases in sets]
-            )
+            parts = (examples_of(describer(scope), cases, unlaunched, seed, scope.threads) for describer, cases in sets)
+            examples = Examples.joined([*chain(*parts)])
             if examples.size < FEWEST_CASES:
                 return FittedRanker(None, 0)
             examples.features.values[:, unused] = 0
