@@ -317,15 +317,25 @@ def train(
     Gives the sum of the losses, which is NaN if a row is not finite, and the number of sources.
     """
     batch = nodes, lengths, int(lengths.sum()), each, count
-    measuring, parts, squares = _room_for_cosines(rows.shape[2], batch)
-    weighing, found, factors = _room_for_errors(1, batch)
-    moving = _room_for_steps(rows.shape[2], count)
+    *_, squares = measuring = _room_for_cosines(rows.shape[2], batch)
+    rooms = measuring, _room_for_errors(1, batch), _room_for_steps(rows.shape[2], count)
+    loss = _train(rows, history, batch, F(1 / temperature), gain, rate, *rooms)
+    return loss if np.isfinite(squares).all() else np.nan, batch[2]
+
+
+@kernel
+def _train(
+    rows: Any, history: Any, batch: Any, sharpness: Any, gain: Any, rate: Any, measured: Any, weighed: Any, moving: Any
+) -> float:
+    """One call for all pieces, since a server's threads would wait for the interpreter's lock after each."""
+    measuring, parts, squares = measured
+    weighing, found, factors = weighed
     loss = 0.0
     first = 0
-    for piece, length in enumerate(lengths.tolist()):
+    for piece, length in enumerate(batch[1]):
         span = piece, piece + 1, first
         _cosines(rows, history, batch, span, measuring, parts, squares)
-        loss += _errors(parts[None], squares[None], batch, span, F(1 / temperature), weighing, found, factors)
+        loss += _errors(parts[None], squares[None], batch, span, sharpness, weighing, found, factors)
         _adjust(rows, history, batch, span, found, factors, gain, rate, moving)
-        first += length
-    return loss if np.isfinite(squares).all() else np.nan, first
+        first += wide(length)
+    return loss
