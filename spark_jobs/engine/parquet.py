@@ -122,7 +122,9 @@ class FileGroups:
         return any(path.startswith(f"{table}/") for path in self.groups[received.number])
 
     def read(self, received: Received, table: str, columns: list[str] | None = None) -> pa.Table:
-        parts = [file.read(columns) for file in self._files(received, table)]
+        """By batches: a whole column of vectors takes more memory to decode, and three times as long."""
+        parts = [pa.table(batch) for batch in self.batches(received, table, columns)]
+        parts = parts or [file.read(columns) for file in self._files(received, table)]  # no rows, but their schema
         return pa.concat_tables(parts, promote_options="permissive").combine_chunks()
 
     def batches(self, received: Received, table: str, columns: list[str] | None = None) -> Batches:
