@@ -1,4 +1,4 @@
-"""The cost of a default run on a billion nodes, extrapolated linearly from the `scale`, `slices` and `process`."""
+"""The cost of a default run on a billion nodes, extrapolated linearly from the sections that it is given."""
 
 from benchmarks.cells import Tables, cell
 from benchmarks.suite import Results
@@ -13,15 +13,18 @@ MEASURED_CORES, CORES_EACH, LINK_GBITS = 2, 32, 25
 HOUR, GB, TB = 3600, 1e9, 1e12
 
 
-def tables(scale: Results, slices: Results, process: Results) -> Tables:
+def tables(scale: Results, slices: Results, process: Results, walks: Results) -> Tables:
     large, eight = scale.get("largest"), slices.get(f"generated/{SLICES}")
-    if not (large and eight and (narrow := process.get(f"one/{Task().dim // SLICES}"))):
+    narrow, walked = process.get(f"one/{Task().dim // SLICES}"), walks.get("generated")
+    if not (large and eight and narrow and walked):
         return {}
     eight, stages = eight["slices"], large["stages"]
     shape = SlicesSpec(nodes=NODES, dim=Task().dim, ship_seconds=5)
     vectors = partition_bytes(StoreSpec(partitions=SLICES, replicas=1, slices=shape))
     graph = 9 * NODES + 2 * 4 * EDGES
     training = MEASURED_CORES * eight["loopback_seconds"] / eight["tokens"] * TOKENS / HOUR
+    walking = MEASURED_CORES * walked["walking_seconds"] / walked["tokens"] * TOKENS / HOUR
+    walk_traffic = walked["bytes"] / walked["tokens"] * TOKENS
     outside = large["seconds"] - stages["train"] - stages["export"]
     in_spark = MEASURED_CORES * outside / large["edges"] * EDGES / HOUR
     export = MEASURED_CORES * stages["export"] / large["edges"] * EDGES / HOUR
@@ -35,8 +38,10 @@ def tables(scale: Results, slices: Results, process: Results) -> Tables:
         ["Memory of the graph", cell(graph / GB, ",.0f", "GB"), "Likewise, over any number of servers"],
         ["Building and storing the graph", cell(round(in_spark, -1), ",.0f", "core-hours"), "Measured time per edge"],
         ["Export", cell(round(export, -1), ",.0f", "core-hours"), "Measured time per edge, on one slice"],
+        ["Walks", cell(round(walking, -1), ",.0f", "core-hours"), "Measured time per token, on two servers"],
         ["Training, without its walks", cell(round(training, -1), ",.0f", "core-hours"), "Measured time per token"],
-        [f"The same on {cores} cores", cell(training / cores, ".1f", "hours"), "If all cores stay busy"],
+        [f"Both on {cores} cores", cell((walking + training) / cores, ".1f", "hours"), "If all cores stay busy"],
+        ["The walks' traffic", cell(walk_traffic / TB, ",.0f", "TB"), "Bytes per token"],
         ["Training's traffic", cell(round(traffic / TB, -1), ",.0f", "TB"), f"Bytes per token on {SLICES} servers"],
         [f"A slice's link, at {LINK_GBITS} Gbit/s", cell(on_link, ".1f", "hours"), "Its traffic, half each way"],
         ["The slices' own arithmetic", cell(round(in_slices, -1), ",.0f", "core-hours"), "Measured bytes a core"],

@@ -18,7 +18,7 @@ def markdown(rows: list[list[str]]) -> str:
 
 def saved_tables(folder: Path) -> Tables:
     saved = {name: load_results(folder / f"{name}.json") for name in SECTIONS}
-    tables = estimate.tables(saved["scale"], saved["slices"], saved["process"])
+    tables = estimate.tables(saved["scale"], saved["slices"], saved["process"], saved["walks"])
     tables |= limits.tables(saved["scale"], saved["products"])
     for name, results in saved.items():
         machines = {run["machine"] for run in results.values() if "calibration" in run}
