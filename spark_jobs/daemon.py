@@ -4,6 +4,7 @@ It is not in `engine`, which imports PySpark before `main` could choose where fr
 """
 
 import gc
+import os
 import re
 import sys
 from importlib import import_module
@@ -33,6 +34,7 @@ def main() -> None:
     for name in PRELOADED:
         import_module(name)
     import_module("psembed.psserver.kernels").prepare()
+    sys.path.insert(0, os.getcwd())  # for a caller's own modules, now that it can hide none of these
     gc.freeze()  # a worker collects after every task, and need not visit these
     gc.enable()
     import_module("pyspark.daemon").manager()

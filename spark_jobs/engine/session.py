@@ -149,6 +149,7 @@ def start_spark(
         "spark.driver.maxResultSize": "0",  # a Python caller may ask for the vectors as a pandas table
         "spark.sql.autoBroadcastJoinThreshold": str(heap_bytes() // 48),  # in one JVM, far cheaper than sorting
         "spark.python.daemon.module": "psembed.spark_jobs.daemon",
+        "spark.executorEnv.PYTHONSAFEPATH": "1",  # or a folder named psembed in the working folder could hide this one
         "spark.executorEnv.SPARK_SIMPLIFIED_TRACEBACK": "1",  # as queries set it, or an RDD would get its own daemon
         "spark.shuffle.checksum.enabled": "false",  # they tell only whether a disk or the network damaged a block
         "spark.sql.execution.combineAdjacentAggregation": "true",

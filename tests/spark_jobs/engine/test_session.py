@@ -56,6 +56,19 @@ def test_queries_get_their_workers_from_the_daemon_that_was_started_ahead(spark)
     )
 
 
+@pytest.mark.slow
+def test_tasks_find_a_callers_module_in_the_working_folder_which_hides_none_of_ours(tmp_path):
+    (tmp_path / "psembed/runs").mkdir(parents=True)  # as `--out psembed` leaves it
+    (tmp_path / "numba.py").write_text("raise ImportError")
+    (tmp_path / "own.py").write_text("ANSWER = 42")
+    program = """
+from psembed.spark_jobs.engine.session import start_spark
+from psembed.spark_jobs.engine.tasks import run_tasks
+print(run_tasks(start_spark(2), 2, lambda _: __import__("own").ANSWER))
+"""
+    assert subprocess.check_output([sys.executable, "-P", "-c", program], cwd=tmp_path, text=True) == "[42, 42]\n"
+
+
 def test_the_jvm_starts_with_a_heap_that_the_user_has_capped():
     subprocess.run(["java", *_JVM_FLAGS, "-Xmx500m", "-version"], check=True, capture_output=True)
 
