@@ -1,6 +1,7 @@
 """The benchmark's page, and the held-out edges that it scores by."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from benchmarks.suite import FORMAT, ROOT, CannotRunError, Suite, load_results
 
 def test_the_page_shows_the_saved_results():
     text = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    assert filled(text, saved_tables(ROOT / "benchmarks/results")) == text
+    tables = saved_tables(ROOT / "benchmarks/results")
+    assert {*tables, "end"} == set(re.findall(r"<!-- (\S+) -->", text))
+    assert filled(text, tables) == text
 
 
 def test_times_of_two_machines_are_not_compared(tmp_path):

@@ -63,7 +63,7 @@ def _two(suite: Suite, seed: int, kill: bool) -> Figures:
         (trainer,) = psutil.Process(local.servers[0].pid).children()
         idle = sum(trainer.cpu_times()[:2])
         running = pool.submit(run_psembed, suite.edges(GRAPH), out, ps=local.address, seed=seed, workers=2, slices=2)
-        while not running.done() and sum(trainer.cpu_times()[:2]) < idle + 2:
+        while not running.done() and sum(trainer.cpu_times()[:2]) < idle + 1:
             time.sleep(0.1)
         if kill := kill and not running.done():
             trainer.kill()
