@@ -348,21 +348,19 @@ class RunWorkers(TaskWorkers):
         return FileGroups.of(self.spark, self._folder, groups)[1]
 
 
-def bundles_of(kind: str, table: AnyTable, bounds: np.ndarray, total: int) -> DataFrame:
+def bundles_of(kind: str, frame: DataFrame, bounds: np.ndarray, total: int) -> DataFrame:
     """For `total` tasks. Rows with no `index` are dealt by their ids to those after the ranges, if there are any."""
-    table = as_task_table(table)
     count = len(bounds) - 1
-    read = table.reader
 
     def deal(batches: Batches) -> Batches:
-        for rows in in_groups(read(batches)):
+        for rows in in_groups(batches):
             numbers = range_numbers(rows, bounds)
             if total > count:
                 strange = numbers == count
                 numbers[strange] += node_keys(rows.select(["id"]).filter(strange)) % (total - count)
             yield from dealt(kind, rows.filter(numbers < total), numbers[numbers < total], total)
 
-    return table.source.mapInArrow(deal, FIELDS)
+    return frame.mapInArrow(deal, FIELDS)
 
 
 def is_elsewhere(spark: SparkSession) -> bool:
