@@ -6,17 +6,18 @@ import shutil
 import socket
 import subprocess
 import sys
-import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from psembed.runs.storage.objects import open_location
 from tests.processes import eventually
 
 KEY, SECRET = "test-key", "a-secret-that-no-file-may-hold"
+# Rival writes of one key wait in SeaweedFS for its lock, with pauses that can pass s3fs's 15 seconds. It carries out
+# a write that its client has given up on, even after the key's removal, so the clients here wait for every answer.
+READ_SECONDS = 300
 
 
 def free_ports(count):
@@ -74,6 +75,7 @@ class S3Server:
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "FSSPEC_S3": json.dumps({"config_kwargs": {"read_timeout": READ_SECONDS}}),
             "NO_PROXY": "127.0.0.1",
         }
 
@@ -93,10 +95,6 @@ class S3Server:
         s3fs.S3FileSystem().makedirs("vectors", exist_ok=True)
         s3fs.S3FileSystem().pipe_file("vectors/ready", b"yes")
 
-    def await_conditions(self):
-        """For its first 15 seconds it holds conditional writes back, and may carry one out after its client gave up."""
-        open_location(f"s3://vectors/ready-{uuid.uuid4().hex}").create("")
-
     def stop(self):
         self._running.close()
 
@@ -107,6 +105,7 @@ def s3_server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)
+        patch.setattr("s3fs.S3FileSystem.read_timeout", READ_SECONDS)  # this process may have read the environment
         try:
             server.start()
             yield server

@@ -41,8 +41,7 @@ def out(bucket):
 
 
 @pytest.mark.slow
-def test_of_eight_processes_that_race_for_a_lease_one_wins(out, s3_server):
-    s3_server.await_conditions()
+def test_of_eight_processes_that_race_for_a_lease_one_wins(out):
     with ExitStack() as stack:
         command, pipes = [sys.executable, "-c", RACER, out.uri], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         racers = [stack.enter_context(subprocess.Popen(command, **pipes, bufsize=0)) for _ in range(8)]

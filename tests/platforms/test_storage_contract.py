@@ -271,9 +271,7 @@ def race(place, racers):
         return sum(threads.map(hold, range(racers)))
 
 
-def test_of_those_who_race_for_a_lease_one_wins(store, out, monkeypatch, request):
-    if isinstance(store.server, S3Proxy):
-        request.getfixturevalue("s3_server").await_conditions()
+def test_of_those_who_race_for_a_lease_one_wins(out, monkeypatch):
     monkeypatch.setattr(storage, "LAPSE_SECONDS", 6)
     assert race(out / "lease", 4) == 1
     assert out.sizes() == {}
@@ -283,6 +281,14 @@ def test_of_those_who_race_for_a_lease_one_wins(store, out, monkeypatch, request
 def test_a_lease_is_taken_though_its_write_had_to_be_sent_again(out, monkeypatch):
     put = ObjectLocation._put
     monkeypatch.setattr(ObjectLocation, "_put", lambda *asked, **condition: all(put(*asked, **condition) for _ in "12"))
+    assert race(out / "lease", 1) == 1
+    assert out.sizes() == {}
+
+
+@on_object_stores
+def test_a_losers_write_that_lands_after_the_release_lapses(out, monkeypatch):
+    monkeypatch.setattr(storage, "LAPSE_SECONDS", 0.1)
+    assert (out / "lease" / "1").create("a token")
     assert race(out / "lease", 1) == 1
     assert out.sizes() == {}
 
