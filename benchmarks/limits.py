@@ -40,6 +40,11 @@ def _rate(move: Callable[[int], int]) -> int:
     return round(max(found))
 
 
+def building_seconds(run: Figures) -> float:
+    """The last step of building a graph is done when the push asks for it."""
+    return run["stages"]["ingest"] + run["stages"]["push"]
+
+
 def tables(scale: Results, products: Results) -> Tables:
     machine, run, spectral = scale.get("rates"), scale.get("large"), products.get("com_dblp/spectral")
     if not (machine and run and spectral):
@@ -48,7 +53,7 @@ def tables(scale: Results, products: Results) -> Tables:
     shuffled = 2 * SHUFFLED_BYTES * edges  # into the JVM, and out of it
     touched = 2 * ROW_BYTES * (2 + NEGATIVES / Task().length) * tokens  # read and written
     stages = {  # seconds, then operations, bytes of memory and bytes between processes
-        "Reading, building and pushing": (took["ingest"] + took["push"], 0, shuffled, shuffled + sent["push"]),
+        "Reading, building and pushing": (building_seconds(run), 0, shuffled, shuffled + sent["push"]),
         "Walks and training": (took["train"], TOKEN_FLOPS * tokens, touched, sent["train"]),
         "Export": (took["export"], 2 * edges * 4 * DIM, 2 * edges * 2 * ROW_BYTES, sent["export"]),
         "Storing the graph": (took["store"], 0, 16 * edges, 16 * edges),

@@ -5,7 +5,7 @@ import shutil
 from benchmarks.cells import Tables, cell
 from benchmarks.commands import costs_of, flags, report, stage_seconds
 from benchmarks.graphs import write_power_law
-from benchmarks.limits import rates
+from benchmarks.limits import building_seconds, rates
 from benchmarks.suite import Figures, Results, Suite
 from benchmarks.tools import Task, compile_kernels
 
@@ -51,11 +51,6 @@ def _column(run: Figures) -> dict[str, str]:
         "A task's Python, peak": cell(run["task_mib"], ",", "MiB"),
         "Local Spark's JVM, peak": cell(run["jvm_mib"], ",", "MiB"),
     }
-
-
-def building_seconds(run: Figures) -> float:
-    """The last step of building a graph is done when the push asks for it."""
-    return run["stages"]["ingest"] + run["stages"]["push"]
 
 
 def tables(results: Results) -> Tables:
