@@ -4,6 +4,8 @@ import queue
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -71,6 +73,13 @@ class SlicesClient:
     def close_stage(self, stage: int) -> None:
         """From now on, the slices refuse the writes of this stage and of earlier ones."""
         self._on_each("Slices/WriteRows", partial(pb.Rows, closes=stage), Empty)
+
+    @contextmanager
+    def next_stage(self) -> Iterator[None]:
+        """Once the block ends, a write of it that was sent twice cannot land again."""
+        self.tier.stage = self.progress().closed + 1
+        yield
+        self.close_stage(self.tier.stage)
 
     def multiply(
         self, counts: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, u: float = 1.0, v: float = 1.0

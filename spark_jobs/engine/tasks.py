@@ -39,6 +39,7 @@ Batches = Iterator[pa.RecordBatch]
 
 COUNT_SECONDS = 2.0
 SLOTS_SECONDS = 30.0  # for which a Spark Connect session's slots are not counted again
+_STAGE_GAP = 1 << 32  # between the numbers of Spark's stages on the tier, which leaves room for the driver's own
 _ARROW_TYPES = {"long": "int64", "int": "int32", "boolean": "bool", "float": "float32"}
 _counted_slots = WeakKeyDictionary[SparkSession, tuple[float, int]]()
 _at_hand = WeakKeyDictionary[DataFrame, pa.Table | None]()  # their rows, once those are known
@@ -70,7 +71,7 @@ class TierLink:
     def connect(self) -> Iterator[Tier]:
         with Tier(self.address, self._timeout, self.access) as tier:
             task = TaskContext.get()
-            tier.stage = task.stageId() + 1 if task else 0
+            tier.stage = (task.stageId() + 1) * _STAGE_GAP if task else 0
             yield tier
             _written.extend(_Written(self, store, tier.stage) for store in tier.written if task)
             self._count(tier, tier.peers.traffic)

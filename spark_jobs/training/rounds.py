@@ -360,14 +360,14 @@ class TaskSweep:
     nodes: int
     dim: int
     workers: Callable[[], int]
-    in_threads: bool = False  # of this process, in place of the job
+    lone_slice: str | None = None  # the store that threads of this process write, in place of the job
 
     @classmethod
     def for_steps(cls, link: TierLink, tier: Tier, rows: Propagation, workers: Callable[[], int]) -> "TaskSweep":
         """Where a lone slice does a propagation's arithmetic, a job of local Spark would cost as much as its step."""
         slices = SlicesClient(tier, rows.store)
         in_threads = slices.can_propagate(rows.graph) and runs_locally(SparkSession.active())
-        return cls(link, slices.nodes, slices.dim, workers, in_threads)
+        return cls(link, slices.nodes, slices.dim, workers, rows.store if in_threads else None)
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
         nodes = self.nodes
@@ -376,9 +376,14 @@ class TaskSweep:
         def on_block(tier: Tier, first: int) -> Any:
             return work(tier, np.arange(first, nodes, stride, dtype=np.int32))
 
-        if not self.in_threads:
+        if not self.lone_slice:
             return sum_over_blocks(self.link, stride, self.workers(), on_block)
-        with self.link.connect() as tier, threadpool_limits(1), ThreadPoolExecutor(self.workers()) as threads:
+        with (
+            self.link.connect() as tier,
+            SlicesClient(tier, self.lone_slice).next_stage(),
+            threadpool_limits(1),
+            ThreadPoolExecutor(self.workers()) as threads,
+        ):
             return sum(threads.map(partial(on_block, tier), range(stride)))
 
 
