@@ -1,4 +1,4 @@
-"""Spark's failures as our errors: those that a task raised, those of the storage, and those that an input caused."""
+"""Spark's failures as our errors: those that a task raised, of a worker, of the storage, and that an input caused."""
 
 import re
 from collections.abc import Iterator
@@ -23,6 +23,9 @@ _DAMAGED = re.compile(r"(EOF|Checksum)Exception")
 _STORAGE_FRAME = re.compile(r"\.hadoop\.(fs|hdfs|mapreduce\.lib\.output)\.")
 
 _OUR_ERROR = re.compile(rf"^\s*{re.escape(errors.__name__)}\.(\w+): (.*)$", re.MULTILINE)
+# The cause of both is an EOFException, as it is for a file that is cut short.
+_WORKER_ENDED = "Python worker exited unexpectedly"
+_WORKER_UNSTARTED = re.compile(r"^(.*)\nPYTHONPATH was:|while reading the port number", re.MULTILINE)
 
 # SQLSTATE classes 22 and 42 are faults of the data and of the query.
 _CAUSED_BY_INPUT = re.compile(
@@ -69,15 +72,25 @@ def _is_io_exception(cause: Any) -> bool:
     return kind is not None
 
 
+def _lost_worker(message: str) -> str | None:
+    if _WORKER_ENDED in message:
+        return "a Python worker of Spark was killed or crashed; if memory ran out, give it more, or use fewer workers"
+    if found := _WORKER_UNSTARTED.search(message):
+        return f"a Python worker of Spark did not start: {(found[1] or 'it gave no reason').strip()}"
+    return None
+
+
 @contextmanager
 def task_errors() -> Iterator[None]:
-    """Unwrap an error of ours that failed a Spark job, and raise StorageError for a passing fault of the storage."""
+    """Unwrap an error of ours that failed a Spark job, and name a lost worker or a passing fault of the storage."""
     try:
         yield
     except (PySparkException, Py4JJavaError) as failure:
         found = _OUR_ERROR.findall(str(failure))
         if found:
             raise getattr(errors, found[-1][0])(found[-1][1]) from None
+        if lost := _lost_worker(str(failure)):
+            raise PsembedError(lost) from failure
         if isinstance(fault := storage_error_in_job(failure), errors.StorageError):
             raise fault from None
         raise
