@@ -360,13 +360,14 @@ class TaskSweep:
     nodes: int
     dim: int
     workers: Callable[[], int]
-    lone_slice: str | None = None  # the store that threads of this process write, in place of the job
+    store: str | None = None  # that the work writes, if threads of this process do it in place of the job
 
     @classmethod
     def for_steps(cls, link: TierLink, tier: Tier, rows: Propagation, workers: Callable[[], int]) -> "TaskSweep":
-        """Where a lone slice does a propagation's arithmetic, a job of local Spark would cost as much as its step."""
+        """A job of local Spark would cost as much as its step, if that is one task or a lone slice's arithmetic."""
         slices = SlicesClient(tier, rows.store)
-        in_threads = slices.can_propagate(rows.graph) and runs_locally(SparkSession.active())
+        one_task = min(workers(), stride_for(slices.nodes, slices.dim)) == 1
+        in_threads = runs_locally(SparkSession.active()) and (one_task or slices.can_propagate(rows.graph))
         return cls(link, slices.nodes, slices.dim, workers, rows.store if in_threads else None)
 
     def __call__(self, work: Callable[[Tier, np.ndarray], Any]) -> Any:
@@ -376,11 +377,11 @@ class TaskSweep:
         def on_block(tier: Tier, first: int) -> Any:
             return work(tier, np.arange(first, nodes, stride, dtype=np.int32))
 
-        if not self.lone_slice:
+        if not self.store:
             return sum_over_blocks(self.link, stride, self.workers(), on_block)
         with (
             self.link.connect() as tier,
-            SlicesClient(tier, self.lone_slice).next_stage(),
+            SlicesClient(tier, self.store).next_stage(),
             threadpool_limits(1),
             ThreadPoolExecutor(self.workers()) as threads,
         ):

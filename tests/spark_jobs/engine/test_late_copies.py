@@ -12,13 +12,13 @@ from tests.graphs import communities
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("as_jobs", [True, False])
-def test_late_copies_of_every_step_change_no_vector(spark, standing, monkeypatch, tmp_path, as_jobs):
+@pytest.mark.parametrize(("as_jobs", "slices"), [(True, 2), (False, 2), (False, 1)])
+def test_late_copies_of_every_step_change_no_vector(spark, standing, monkeypatch, tmp_path, as_jobs, slices):
     edges = pd.DataFrame(communities(200, outside=0.1), columns=["src", "dst"])
     ended = []
 
     def embed():
-        table = psembed.embed(edges, algorithm="spectral", dim=8, steps=3, ps=standing.address if as_jobs else None)
+        table = psembed.embed(edges, algorithm="spectral", dim=8, steps=3, ps=standing.address if slices > 1 else None)
         return np.stack(table.sort_values("id").vector)
 
     def sweep(self, work, sweep=TaskSweep.__call__):
@@ -26,7 +26,7 @@ def test_late_copies_of_every_step_change_no_vector(spark, standing, monkeypatch
             (tmp_path / "stage").write_text(str(tier.stage))
             return work(tier, nodes)
 
-        assert bool(self.lone_slice) != as_jobs
+        assert bool(self.store) != as_jobs
         result = sweep(self, noting)
         ended.append((work, int((tmp_path / "stage").read_text())))
         for late, stage in ended:
