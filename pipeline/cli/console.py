@@ -120,7 +120,7 @@ def one_message(verbose: bool) -> Iterator[None]:
         notes = getattr(error, "__notes__", [])
         if isinstance(error, KeyboardInterrupt):
             _fail(["interrupted", *notes], INTERRUPTED)
-        if known := _known(error):
+        if (known := _known(error)) and not (verbose and type(known) is PsembedError):
             _fail([str(known), *notes], known.exit_code)
         if verbose or isinstance(error, BrokenPipeError):
             raise

@@ -25,7 +25,7 @@ _STORAGE_FRAME = re.compile(r"\.hadoop\.(fs|hdfs|mapreduce\.lib\.output)\.")
 _OUR_ERROR = re.compile(rf"^\s*{re.escape(errors.__name__)}\.(\w+): (.*)$", re.MULTILINE)
 # The cause of both is an EOFException, as it is for a file that is cut short.
 _WORKER_ENDED = "Python worker exited unexpectedly"
-_WORKER_UNSTARTED = re.compile(r"^(.*)\nPYTHONPATH was:|while reading the port number", re.MULTILINE)
+_WORKER_UNSTARTED = re.compile(r"^(.*)\nPYTHONPATH was:|(Cannot run program .*)|while reading the port number", re.M)
 
 # SQLSTATE classes 22 and 42 are faults of the data and of the query.
 _CAUSED_BY_INPUT = re.compile(
@@ -76,7 +76,7 @@ def _lost_worker(message: str) -> str | None:
     if _WORKER_ENDED in message:
         return "a Python worker of Spark was killed or crashed; if memory ran out, give it more, or use fewer workers"
     if found := _WORKER_UNSTARTED.search(message):
-        return f"a Python worker of Spark did not start: {(found[1] or 'it gave no reason').strip()}"
+        return f"a Python worker of Spark did not start: {(found[1] or found[2] or 'it gave no reason').strip()}"
     return None
 
 
@@ -106,7 +106,7 @@ def explained(name: str, any_failure: bool = False) -> Iterator[None]:
         messages = _messages(error)
         whole = "\n".join(messages)
         refused = isinstance(error, AnalysisException | IllegalArgumentException)
-        if not (any_failure or refused or _CAUSED_BY_INPUT.search(whole)):
+        if "ExecutorLostFailure" in whole or not (any_failure or refused or _CAUSED_BY_INPUT.search(whole)):
             raise
         if "INVALID_PARAMETER_VALUE.CHARSET" in whole:
             raise InputError(f"{name}: Spark cannot read this --encoding: {_reason(messages[-1])}") from error

@@ -4,8 +4,10 @@ import os
 import signal
 
 import pytest
+from pyspark.errors import PySparkException
 
 from psembed import PsembedError
+from psembed.pipeline.cli.console import one_message
 from psembed.spark_jobs.engine.failures import explained
 from psembed.spark_jobs.engine.tasks import run_tasks
 
@@ -35,3 +37,20 @@ def test_a_worker_that_does_not_start_is_named(spark, monkeypatch, tmp_path, sai
     message = failure_of(spark, abs)
     assert "did not start" in message
     assert message.endswith(reason)
+
+
+def test_a_python_that_is_absent_is_named(spark, monkeypatch, tmp_path):
+    monkeypatch.setattr(spark.sparkContext, "pythonExec", str(tmp_path / "absent"))
+    assert f'did not start: Cannot run program "{tmp_path}/absent"' in failure_of(spark, abs)
+
+
+def test_a_lost_executor_passes_through():
+    with pytest.raises(PySparkException), explained("edges.csv", any_failure=True):
+        raise PySparkException("Lost task 0.3 in stage 1.0: ExecutorLostFailure (executor 2 exited)")
+
+
+def test_verbose_keeps_the_trace_of_a_lost_worker():
+    with pytest.raises(SystemExit, match="1"), one_message(verbose=False):
+        raise PsembedError("lost")
+    with pytest.raises(PsembedError), one_message(verbose=True):
+        raise PsembedError("lost")
