@@ -2,11 +2,13 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -21,11 +23,15 @@ READ_SECONDS = 300
 
 
 def free_ports(count):
-    held = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [one.getsockname()[1] for one in held]
-    for one in held:
-        one.close()
-    return ports
+    """From below the kernel's own range, or it could give one to another test before a server binds it."""
+    ports = random.SystemRandom().sample(range(20_000, 30_000), 1000)
+    return list(islice(filter(_can_bind, ports), count))
+
+
+def _can_bind(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def listens(port):

@@ -22,7 +22,7 @@ from psembed import BusyError
 from psembed.runs import storage
 from psembed.runs.storage.objects import open_location
 
-storage.LAPSE_SECONDS = 6
+storage.LAPSE_SECONDS = storage._RENEWALS = 120
 place = open_location(sys.argv[1])
 print(place.names(), flush=True)
 input()

@@ -272,7 +272,8 @@ def race(place, racers):
 
 
 def test_of_those_who_race_for_a_lease_one_wins(out, monkeypatch):
-    monkeypatch.setattr(storage, "LAPSE_SECONDS", 6)
+    for name in "LAPSE_SECONDS", "_RENEWALS":  # a sign of life each second, and no lapse while the server pauses
+        monkeypatch.setattr(storage, name, 120)
     assert race(out / "lease", 4) == 1
     assert out.sizes() == {}
 

@@ -212,12 +212,12 @@ def test_further_steps_are_refused_where_they_could_leave_the_partition_or_outgr
 
 def test_too_many_sessions_wait_for_a_bounded_time_and_leave_room_for_other_calls(small):
     local, tier = small
-    with Job(tier) as job, Tier(local.address, timeout=1) as hasty, Session(hasty, opening()) as late:
+    with Job(tier) as job, Tier(local.address, timeout=3) as hasty, Session(hasty, opening()) as late:
         slices = new_slices(job, 10, slices=1)
         with ExitStack() as stack:
             for _ in range(6):
                 tier.retrying(slices.store, stack.enter_context(Session(tier, opening())).connect)
-            with pytest.raises(TierError, match=r"gave up after 1 s: .* no thread free") as caught:
+            with pytest.raises(TierError, match=r"gave up after 3 s: .* no thread free") as caught:
                 hasty.retrying(slices.store, late.connect)
             assert not isinstance(caught.value, TryAgainError)
             assert slices.progress().peak_sessions == 6

@@ -53,6 +53,7 @@ assert len(run.similar(0)) == 10
 (out / "LATEST").write_text("n2")
 eventually(lambda: run.run_id == "n2")
 run.close()
+eventually(lambda: all(thread.name != "psembed-follow" for thread in threading.enumerate()))
 (out / "LATEST").write_text("n0")
 assert run.reload() and len(run.similar(0)) == 10
 (out / "LATEST").write_text("n2")

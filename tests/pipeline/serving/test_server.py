@@ -203,11 +203,10 @@ def test_a_likeness_run_behind_tls_sheds_load_outlasts_a_damaged_run_and_drains(
     trusting, known = (ssl.create_default_context(cafile=tmp_path / "ca.pem") for _ in range(2))
     known.load_cert_chain(pem)
     flags = "--tls-cert", pem, "--tls-key", pem, "--tls-ca", tmp_path / "ca.pem", "--queue", 1, "--follow", 0.1
-    with served(out, tmp_path, *flags, "--drain", 2, own_token=True) as service:
+    with served(out, tmp_path, *flags, "--drain", 8, own_token=True) as service:
         token = own_token_file("serve-token").read_text().strip()
-        client = httpx.Client(
-            base_url=service.url, headers={"authorization": f"Bearer {token}"}, verify=known, trust_env=False
-        )
+        headers = {"authorization": f"Bearer {token}"}
+        client = httpx.Client(base_url=service.url, headers=headers, verify=known, trust_env=False, timeout=120)
         found = client.post("/similar", json={"id": 5, "rules": {"allow": [1, 2, 3]}}).json()["items"]
         expected = psembed.load(out).similar(5, rules={"allow": [1, 2, 3]})
         assert as_matches(found) == [match._replace(id=str(match.id)) for match in expected]

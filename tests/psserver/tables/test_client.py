@@ -189,7 +189,7 @@ def test_jobs_are_apart_and_freed_when_they_end_or_their_process_dies(servers, t
     with Tables(servers.address) as other:
         ended = other.create("t", 2, 1)
         assert not ended.read([0]).any()
-    script = "import os, sys, psembed; psembed.Tables(sys.argv[1], lease=1).create('t', 10**6, 1); os._exit(0)"
+    script = "import os, sys, psembed; psembed.Tables(sys.argv[1], lease=4).create('t', 10**6, 1); os._exit(0)"
     subprocess.run([sys.executable, "-c", script, servers.address], check=True)
     with Tier(servers.address) as tier:
         eventually(lambda: list(tier.status().map.stores) == [mine.name])

@@ -13,7 +13,8 @@ from psembed.spark_jobs.engine.hadoop import locate
 
 @pytest.fixture
 def renewed(spark, remote, monkeypatch):
-    monkeypatch.setattr(storage, "LAPSE_SECONDS", 1.5)
+    monkeypatch.setattr(storage, "LAPSE_SECONDS", 6)
+    monkeypatch.setattr(storage, "_RENEWALS", 24)
     return locate(spark, f"{remote.wasb}/lease")
 
 
@@ -33,12 +34,13 @@ def test_holders_of_a_lock_take_turns(tmp_path):
     assert counter.read_text() == "80"
 
 
-def test_a_renewed_lease_is_refused_while_it_lives_and_taken_once_it_is_silent(renewed):
+def test_a_renewed_lease_is_refused_while_it_lives_and_taken_once_it_is_silent(renewed, monkeypatch):
     with storage.lease(renewed, "busy") as first:
         with pytest.raises(BusyError, match="busy"), storage.lease(renewed, "busy"):
             pass
         first._released.set()  # as a stalled process, it renews no more
         first._renewer.join()
+        monkeypatch.setattr(storage, "LAPSE_SECONDS", 1)
         with storage.lease(renewed, "busy") as second:
             second.confirm()
             with pytest.raises(BusyError, match="another has taken its lease"):
