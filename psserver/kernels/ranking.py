@@ -20,7 +20,7 @@ from psembed.psserver.kernels.simd import (
     dot,
     draw_by_lane,
     exponentials,
-    prefetch,
+    prefetch_near,
     product,
     set_row,
     squared_length,
@@ -50,9 +50,9 @@ def _start(rows: Any, node: Any) -> Any:
 @inline
 def _prefetch(rows: Any, history: Any, nodes: Any, place: int) -> None:
     node = nodes[at(min(place + AHEAD, len(nodes) - 1))]
-    prefetch(history, np.int64(node) * 2)
+    prefetch_near(history, np.int64(node) * 2)
     for c in range(0, rows.shape[2], LINE):
-        prefetch(rows, _start(rows, node) + c)
+        prefetch_near(rows, _start(rows, node) + c)
 
 
 @inline

@@ -317,15 +317,27 @@ def squared_length(a: Any, a_at: Any, width: Any) -> Any:
     return dot(a, a_at, a, a_at, width)
 
 
-@intrinsic
-def prefetch(_: Any, a: Any, a_at: Any) -> Any:
-    """Start loading one cache line of an array of any type."""
+def _prefetch(level: int) -> Any:
+    """The code that starts loading one cache line, of an array of any type, into a level of the cache."""
 
     def emit(*call: Any) -> None:
         e = _Emitter(*call)
         address = e.builder.bitcast(e.move(*e.arguments), cgutils.voidptr_t)
         shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(e.builder.module, shape, "llvm.prefetch.p0")
-        e.builder.call(function, [address, _I32(0), _I32(2), _I32(1)])  # to read, into level 2, as data
+        locality = 4 - level  # LLVM counts from the farthest cache
+        e.builder.call(function, [address, _I32(0), _I32(locality), _I32(1)])  # to read, as data
 
-    return types.void(a, types.int64), emit
+    return emit
+
+
+@intrinsic
+def prefetch(_: Any, a: Any, a_at: Any) -> Any:
+    """Into level 2, which has room for a whole walk's rows."""
+    return types.void(a, types.int64), _prefetch(level=2)
+
+
+@intrinsic
+def prefetch_near(_: Any, a: Any, a_at: Any) -> Any:
+    """Into level 1, for a row that is used a few rows later."""
+    return types.void(a, types.int64), _prefetch(level=1)
