@@ -9,7 +9,7 @@ import pytest
 
 from tests.graphs import agreement, communities
 from tests.outputs import latest, report, stored_rows, vectors
-from tests.pipeline.run.test_faults import Running
+from tests.pipeline.run.test_faults import EARLY_CHECKPOINT, Running
 
 EDGES = communities(400, degree=16, outside=0.15)
 WALKS = "--walk-length", 20, "--window", 5
@@ -147,7 +147,8 @@ def test_temporal(embed):
 )
 def test_a_run_goes_on_after_the_only_copy_is_lost(tmp_path, algorithm, moment):
     pq.write_table(pa.table(ends(EDGES) | {"time": np.arange(len(EDGES)) % 97}), tmp_path / "edges.parquet")
-    flags = "--algorithm", algorithm, "--dim", 16, "--checkpoint-seconds", 2
+    flags = "--algorithm", algorithm, "--dim", 16, *EARLY_CHECKPOINT
+    flags += ("--steps", 300) if algorithm == "spectral" else ()  # or it ends before a server can be killed
     with Running(tmp_path / "edges.parquet", tmp_path / "out", *flags) as run:
         run.until_said(moment)
         for server in run.processes("server"):

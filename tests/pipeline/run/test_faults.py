@@ -16,6 +16,7 @@ from tests.outputs import COMMAND, communities_found, micro_f1, report, write_ed
 from tests.processes import all_ended, eventually
 
 TWO_COPIES = "--servers", 3, "--replicas", 2
+EARLY_CHECKPOINT = "--checkpoint-seconds", 0.5  # well before the end, which a fast machine reaches in two seconds
 
 
 class Running:
@@ -156,7 +157,7 @@ def test_two_copies_carry_a_job_through_one_fault_after_another(edges, tmp_path)
 
 @pytest.mark.exhaustive
 def test_one_copy_resumes_from_its_checkpoint_after_a_stalled_server_and_a_killed_driver(edges, tmp_path):
-    out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--checkpoint-seconds", 2, "--walk-length", 60)
+    out, flags = tmp_path / "out", ("--run-id", "night", "--dim", 32, "--walk-length", 60, *EARLY_CHECKPOINT)
     with Running(edges, out, *flags) as job:
         job.until_said("saved a checkpoint")
         job.leader().suspend()
@@ -198,7 +199,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_no_fault_costs_quality_on_blogcatalog(data, undisturbed, tmp_path, fault):
     one_copy = fault.startswith("one copy")
-    flags = ("--servers", 3, "--checkpoint-seconds", 4) if one_copy else TWO_COPIES
+    flags = ("--servers", 3, *EARLY_CHECKPOINT) if one_copy else TWO_COPIES
     with Running(data / "blogcatalog/edges.tsv.gz", tmp_path / "out", *flags) as job:
         FAULTS[fault](job)
         figures = job.finish()

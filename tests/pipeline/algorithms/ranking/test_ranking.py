@@ -12,10 +12,10 @@ from psembed.pipeline.algorithms.ranking.spark import Ranking
 from psembed.pipeline.algorithms.registry import load_settings
 from tests.graphs import communities
 from tests.outputs import latest, report
-from tests.pipeline.run.test_faults import Running
+from tests.pipeline.run.test_faults import EARLY_CHECKPOINT, Running
 
 NODES, TOP = 800, 20
-GOOD = 0.5  # recall; the true groups, ordered by degree, give 0.66
+GOOD = 0.5  # recall; a run gets about 0.57, and the true groups, ordered by degree, only 0.66
 FLAGS = "--algorithm", "ranking", "--dim", 24, "--slices", 2
 ALL = np.random.default_rng(0).permutation(communities(NODES, groups=20, degree=24, outside=0.1))
 EDGES, UNSEEN = ALL[600:], ALL[:600]
@@ -116,16 +116,17 @@ def test_a_cold_refresh_is_rotated_onto_the_space_and_keeps_its_last_column(psem
 
 
 @pytest.mark.exhaustive
-def test_a_run_resumes_from_its_checkpoint_after_the_only_replica_is_lost(tmp_path):
-    flags = *FLAGS, "--checkpoint-seconds", 1, "--samples-per-edge", 300
-    with Running(write(tmp_path / "edges.parquet", EDGES), tmp_path / "out", *flags) as run:
+def test_a_run_resumes_from_its_checkpoint_after_the_only_replica_is_lost(psembed, tmp_path):
+    edges, flags = write(tmp_path / "edges.parquet", EDGES), (*FLAGS, "--samples-per-edge", 300)
+    psembed("run", edges, "--out", tmp_path / "undisturbed", *flags)
+    with Running(edges, tmp_path / "out", *flags, *EARLY_CHECKPOINT) as run:
         run.until_said("saved a checkpoint")
         for server in run.processes("server"):
             server.kill()
         figures = run.finish()
     assert figures["tier"]["reloads"] >= 1
     assert 0 < figures["training"]["resumed_at_round"] < figures["training"]["rounds"]
-    assert social_recall(run.out) > 0.65
+    assert social_recall(run.out) > social_recall(tmp_path / "undisturbed") - 0.04
 
 
 @pytest.mark.parametrize(
